@@ -1,0 +1,37 @@
+"""Tree-based speculative decoding on FlexFlow or PyTorch. The output is the target model's own."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import BackendError, FlexSpecError, ModelError, OptionError, PromptError
+
+if TYPE_CHECKING:
+    from .llm import LLM, generate
+    from .result import Result, Stats
+
+__all__ = [
+    "LLM",
+    "BackendError",
+    "FlexSpecError",
+    "ModelError",
+    "OptionError",
+    "PromptError",
+    "Result",
+    "Stats",
+    "generate",
+]
+
+# Loaded on first use: the build imports flexspec.system before any dependency is installed.
+_MODULES = {"LLM": ".llm", "generate": ".llm", "Result": ".result", "Stats": ".result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("flexspec")
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name], __name__), name)
+    raise AttributeError(f"module 'flexspec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

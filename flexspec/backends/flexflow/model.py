@@ -1,0 +1,104 @@
+"""The seam on the engine: splits work into passes that fit, and queues cache moves."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ...errors import BackendError
+from ..seam import Integers, Model, Scores, Work
+
+# A row is one bit of a 64-bit mask word.
+_MAX_TREE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The tokens from `start` to `stop` of one work."""
+
+    work: Work
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Handle:
+    native: ModuleType
+    number: int
+    dtype: str
+    rows: int
+
+
+class EngineModel(Model):
+    def __init__(
+        self, name: str, vocab_size: int, max_length: int, slots: int, handle: Handle
+    ) -> None:
+        super().__init__(name, vocab_size, max_length, slots)
+        self._handle = handle
+        self._process = os.getpid()
+        # The engine moves cells only as part of a pass, so these wait for the next one.
+        self._moves: list[tuple[int, int, int]] = []
+
+    def _compact(self, slot: int, committed: int, path: Integers) -> None:
+        if not committed and not len(path):
+            self._moves = [move for move in self._moves if move[0] != slot]
+        for depth in np.flatnonzero(path != np.arange(len(path))).tolist():
+            self._moves.append((slot, committed + int(path[depth]), committed + depth))
+
+    def _forward(self, works: list[Work], top_k: int, logits: bool) -> list[Scores]:
+        if os.getpid() != self._process:
+            raise BackendError(
+                "the engine does not survive a fork: start workers with multiprocessing's 'spawn'"
+            )
+        in_order = sorted(works, key=lambda work: work.slot)
+        outputs = [self._run(pieces, top_k, logits) for pieces in self._passes(in_order)]
+        joined = [np.concatenate(arrays) for arrays in zip(*outputs, strict=True)]
+        scores, first = {}, 0
+        for work in in_order:
+            scores[work.slot] = Scores(*(each[first : first + len(work.rows)] for each in joined))
+            first += len(work.rows)
+        return [scores[work.slot] for work in works]
+
+    def _passes(self, works: list[Work]) -> Iterator[list[Piece]]:
+        pieces: list[Piece] = []
+        room = self._handle.rows
+        for work in works:
+            most = self._handle.rows if work.state.is_chain else _MAX_TREE_ROWS
+            start = 0
+            while start < len(work.tokens):
+                stop = min(len(work.tokens), start + min(room, most))
+                pieces.append(Piece(work, start, stop))
+                room, start = room - (stop - start), stop
+                if not room or stop < len(work.tokens):
+                    yield pieces
+                    pieces, room = [], self._handle.rows
+        if pieces:
+            yield pieces
+
+    def _run(self, pieces: list[Piece], top_k: int, logits: bool) -> list[Any]:
+        native = self._handle.native
+        segments, asked, offset = [], [], 0
+        for piece in pieces:
+            work, span = piece.work, slice(piece.start, piece.stop)
+            nodes = 0 if work.state.is_chain else work.resident + piece.stop
+            segments.append(
+                native.Segment(
+                    slot=work.slot,
+                    committed=work.state.committed,
+                    parents=work.state.parents[:nodes],
+                    resident=work.resident + piece.start,
+                    tokens=work.tokens[span],
+                    positions=work.positions[span],
+                )
+            )
+            inside = work.rows[(work.rows >= piece.start) & (work.rows < piece.stop)]
+            asked.append(inside + (offset - piece.start))
+            offset += piece.stop - piece.start
+        rows = np.concatenate(asked)
+        whole = np.empty((len(rows), self.vocab_size), self._handle.dtype) if logits else None
+        moves, self._moves = [native.Move(*move) for move in self._moves], []
+        arrays = [*native.forward(self._handle.number, segments, moves, rows, top_k, whole)]
+        return arrays if whole is None else [*arrays, whole.astype(np.float32, copy=False)]

@@ -1,0 +1,166 @@
+"""The seam: a backend only scores token trees over a KV cache.
+
+A slot's cache holds committed tokens, then uncommitted nodes, which are numbered from 0 in the
+order in which they were added.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Of a tree that branches, root included. A chain may be as long as the model's context.
+MAX_TREE_NODES = 512
+
+Integers = NDArray[np.int32]
+
+
+def _no_nodes() -> Integers:
+    return np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Extension:
+    """New nodes for one slot."""
+
+    slot: int
+    tokens: Sequence[int]
+    parents: Sequence[int] | None = None
+    """A node number for each token, or -1 for the committed text. None continues a chain."""
+    rows: Sequence[int] | None = None
+    """Which of `tokens` to score, in ascending order. None scores them all."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What follows each row asked for."""
+
+    ids: Integers
+    """[row, rank], best first. With top_k=1, a tie goes to the lowest id."""
+    logprobs: NDArray[np.float32]
+    logits: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class SlotState:
+    committed: int = 0
+    parents: Integers = field(default_factory=_no_nodes)
+    depths: Integers = field(default_factory=_no_nodes)
+
+    @property
+    def is_chain(self) -> bool:
+        return not len(self.depths) or int(self.depths[-1]) == len(self.depths) - 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """A checked extension, with the slot as it will be afterwards."""
+
+    slot: int
+    state: SlotState
+    tokens: Integers
+    rows: Integers
+
+    @property
+    def resident(self) -> int:
+        """Nodes that were in the cache already."""
+        return len(self.state.parents) - len(self.tokens)
+
+    @property
+    def positions(self) -> Integers:
+        return self.state.depths[self.resident :] + np.int32(self.state.committed)
+
+
+class Model(ABC):
+    """A loaded model. It checks every call and does the bookkeeping; subclasses compute."""
+
+    def __init__(self, name: str, vocab_size: int, max_length: int, slots: int) -> None:
+        self.name = name
+        self.vocab_size = vocab_size
+        self.max_length = max_length
+        self._slots = [SlotState()] * slots
+
+    def extend(
+        self, extensions: Sequence[Extension], top_k: int = 1, logits: bool = False
+    ) -> list[Scores]:
+        """Add nodes to several slots. Each is scored as a plain pass over its path would."""
+        if not 1 <= top_k <= self.vocab_size:
+            raise ValueError(f"top_k must be from 1 to {self.vocab_size}, not {top_k}")
+        if len({extension.slot for extension in extensions}) < len(extensions):
+            raise ValueError("a slot can be extended only once in a call")
+        works = [self._plan(extension) for extension in extensions]
+        scores = self._forward(works, top_k, logits)
+        for work in works:
+            self._slots[work.slot] = work.state
+        return scores
+
+    def keep(self, slot: int, path: Sequence[int]) -> None:
+        """Commit a path that starts at the committed text, and drop the other nodes."""
+        state = self._state(slot)
+        nodes = np.asarray(path, np.int32)
+        if not _within(nodes, len(state.parents)) or np.any(
+            state.parents[nodes] != np.append(-1, nodes)[:-1]
+        ):
+            raise ValueError(f"{list(path)} is not a path in slot {slot}")
+        self._compact(slot, state.committed, nodes)
+        self._slots[slot] = SlotState(state.committed + len(nodes))
+
+    def release(self, slot: int) -> None:
+        self._state(slot)
+        self._slots[slot] = SlotState()
+        self._compact(slot, 0, _no_nodes())
+
+    def extend_chain(self, slot: int, tokens: Sequence[int], top_k: int = 1) -> Scores:
+        """Commit `tokens` to a slot that has no nodes, and score the last."""
+        scores = self.extend([Extension(slot, tokens, rows=[len(tokens) - 1])], top_k)[0]
+        self.keep(slot, range(len(tokens)))
+        return scores
+
+    @abstractmethod
+    def _forward(self, works: list[Work], top_k: int, logits: bool) -> list[Scores]: ...
+
+    @abstractmethod
+    def _compact(self, slot: int, committed: int, path: Integers) -> None:
+        """Leave the first `committed` cells, followed by those of the nodes in `path`."""
+
+    def _state(self, slot: int) -> SlotState:
+        if not 0 <= slot < len(self._slots):
+            raise ValueError(f"slot {slot} does not exist; there are {len(self._slots)}")
+        return self._slots[slot]
+
+    def _plan(self, extension: Extension) -> Work:
+        before = self._state(extension.slot)
+        tokens = np.asarray(extension.tokens, np.int32)
+        if not len(tokens) or not _within(tokens, self.vocab_size):
+            raise ValueError(f"an extension needs token ids from 0 to {self.vocab_size - 1}")
+        asked = range(len(tokens)) if extension.rows is None else extension.rows
+        rows = np.asarray(asked, np.int32)
+        if not _within(rows, len(tokens)) or np.any(np.diff(rows) <= 0):
+            raise ValueError("rows must be ascending indices into the tokens")
+        state = _grow(before, len(tokens), extension.parents)
+        if not state.is_chain and len(state.parents) > MAX_TREE_NODES:
+            raise ValueError(f"a tree holds at most {MAX_TREE_NODES} nodes")
+        if state.committed + state.depths.max() >= self.max_length:
+            raise ValueError(f"{self.name} has only {self.max_length} positions")
+        return Work(extension.slot, state, tokens, rows)
+
+
+def _within(values: Integers, limit: int) -> bool:
+    return bool(np.all((values >= 0) & (values < limit)))
+
+
+def _grow(state: SlotState, count: int, parents: Sequence[int] | None) -> SlotState:
+    first = len(state.parents)
+    if parents is None:
+        parents = range(first - 1, first + count - 1)
+    if len(parents) != count:
+        raise ValueError("each token needs a parent")
+    depths = state.depths.tolist()
+    for parent in parents:
+        if not -1 <= parent < len(depths):
+            raise ValueError("a parent must come before its child")
+        depths.append(depths[parent] + 1 if parent >= 0 else 0)
+    all_parents = np.concatenate([state.parents, np.asarray(parents, np.int32)])
+    return SlotState(state.committed, all_parents, np.asarray(depths, np.int32))

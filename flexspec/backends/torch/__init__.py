@@ -1,0 +1,5 @@
+"""transformers' own model classes, on the CPU or a GPU."""
+
+from .loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,18 @@
+class FlexSpecError(Exception):
+    """The base of every error that flexspec raises on purpose."""
+
+
+class OptionError(FlexSpecError, ValueError):
+    """An option is unknown, or has a value that it cannot take."""
+
+
+class PromptError(FlexSpecError, ValueError):
+    """A prompt is empty, malformed or too long."""
+
+
+class ModelError(FlexSpecError):
+    """A checkpoint cannot be found, read or run."""
+
+
+class BackendError(FlexSpecError):
+    """This machine or this build cannot run the backend."""

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How a request went. The pass over the prompt yields the first token and is not a step."""
+
+    steps: int
+    """Passes of the target after the prompt's."""
+    tau: float
+    """Mean tokens per step, the target's own included. Plain decoding has 1."""
+    tokens_per_step: list[int]
+    side_branches: int
+    """Steps that accepted a token other than the drafter's first choice."""
+    seconds: float
+    """From the prompt's pass to the last token. Loading is left out."""
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    """The new text only, without special tokens."""
+    token_ids: list[int]
+    """The new ids only. A final EOS or stop id is kept."""
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    backend: str
+    mode: str
+    stats: Stats
