@@ -1,0 +1,94 @@
+#include "engine.h"
+
+#include <stdexcept>
+
+#include "flexflow/ffconst_utils.h"
+#include "flexflow/request_manager.h"
+#include "llama.h"
+#include "runtime.h"
+#include "tasks.h"
+#include "tree_batch.h"
+
+namespace flexspec {
+namespace {
+
+using namespace FlexFlow;
+
+// Touched only on the runtime's thread.
+std::vector<FFModel*> models;
+
+InferenceManager& manager() { return *InferenceManager::get_inference_manager(); }
+
+ParallelTensor weight_of(FFModel const& model, std::string const& name) {
+  // FlexFlow appends a layer's number to its name.
+  for (Layer const* layer : model.layers)
+    if (layer->numWeights == 1 && layer->name == name + "_" + std::to_string(layer->layer_guid.id))
+      return layer->weights[0]->parallel_tensor;
+  throw std::invalid_argument("no layer with a weight is named " + name);
+}
+
+}  // namespace
+
+void start(Limits const& limits) {
+  start_runtime(limits.gpu, limits.pool_mib);
+  RequestManager* sizes = RequestManager::get_request_manager();
+  sizes->set_max_requests_per_batch(limits.slots);
+  sizes->set_max_sequence_length(limits.cells);
+  sizes->set_max_tokens_per_batch(limits.rows);
+}
+
+void stop() { stop_runtime(); }
+
+int add_llama(LlamaShape const& shape) {
+  int id;
+  in_runtime([&] {
+    FFConfig config;
+    config.perform_fusion = true;
+    config.workSpaceSize = 1 << 20;  // only cuDNN would use it
+    auto* model = new FFModel(config);
+    build_llama(*model, shape);
+    manager().compile_model_and_allocate_buffer(model);
+    id = models.size();
+    models.push_back(model);
+  });
+  return id;
+}
+
+void set_weight(int model, std::string const& layer, void const* data, size_t bytes) {
+  in_runtime([&] {
+    ParallelTensor const weight = weight_of(*models.at(model), layer);
+    if (bytes != weight->get_volume() * data_type_size(weight->data_type))
+      throw std::invalid_argument("the weight of " + layer + " has the wrong size");
+    write_weight(weight, data);
+  });
+}
+
+void prepare(int model) {
+  in_runtime([&] { manager().init_operators_inference(models.at(model)); });
+}
+
+void forward(int id, std::vector<Segment> const& segments, std::vector<Move> const& moves,
+             Readback const& readback) {
+  // All models share one metadata buffer and their activations, so passes must not overlap.
+  in_runtime([&] {
+    FFModel* const model = models.at(id);
+    static auto* const batch = new TreeVerifyBatchConfig();
+    fill_batch(*batch, segments, moves);
+    for (int row : readback.rows)
+      if (row < 0 || row >= batch->num_tokens) throw std::invalid_argument("no such row");
+    auto const work = Legion::Future::from_untyped_pointer(batch, sizeof *batch);
+    auto const request = Legion::Future::from_value(&readback);
+    ParallelTensor const logits = manager().tensor_buffer[model->operators.back()->outputs[0]][0];
+
+    // The launches never depend on the batch, so Legion can replay one trace per model.
+    Legion::Runtime* const runtime = model->config.lg_hlr;
+    Legion::TraceID const trace = id + 1;
+    runtime->begin_trace(model->config.lg_ctx, trace);
+    manager().inference(model, 0, work);
+    Legion::FutureMap const done = read_scores(logits, request);
+    runtime->end_trace(model->config.lg_ctx, trace);
+    done.wait_all_results();
+  });
+}
+
+}  // namespace flexspec

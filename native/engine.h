@@ -1,0 +1,69 @@
+// FlexFlow's forward pass over token trees. Legion starts once per process and aborts on what it
+// dislikes, so callers check ids, lengths and memory first. Calls may come from any thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace flexspec {
+
+// Shared by every model in the process.
+struct Limits {
+  int gpu;    // CUDA's index
+  int slots;  // requests with a KV cache
+  int cells;  // KV entries per slot
+  int rows;   // tokens per pass
+  int pool_mib;
+};
+
+struct LlamaShape {
+  int vocab, hidden, intermediate, layers, heads, head_size;
+  bool half;
+  float norm_epsilon;
+  float rope_theta;
+  // Llama 3's frequency scaling; a factor of 1 turns it off.
+  float rope_factor, rope_low_frequency, rope_high_frequency;
+  int rope_original_context;
+};
+
+// One slot's share of a pass. Its cache holds `committed` cells, then the nodes of a tree.
+struct Segment {
+  int slot;
+  int committed;
+  // Of every node, old and new; -1 is the committed text. Empty if the nodes form a chain.
+  std::vector<int32_t> parents;
+  int resident;  // nodes that earlier passes left in the cache
+  std::vector<int32_t> tokens, positions;
+};
+
+// Copies a cell within a slot. Moves apply in order, before the pass writes anything.
+struct Move {
+  int slot, from, to;
+};
+
+// What to bring back from a pass, into the caller's memory.
+struct Readback {
+  std::vector<int32_t> rows;
+  int top_k;
+  int32_t* ids;     // [rows][top_k], best first; a tie goes to the lower id
+  float* logprobs;  // [rows][top_k]
+  void* logits;     // [rows][vocab] in the model's type, or null
+};
+
+void start(Limits const& limits);
+void stop();
+
+// A model is added, given each weight once, prepared, and then run. It cannot be unloaded.
+int add_llama(LlamaShape const& shape);
+void set_weight(int model, std::string const& layer, void const* data, size_t bytes);
+void prepare(int model);
+
+// Segments come in ascending slot order.
+void forward(int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,
+             Readback const& readback);
+
+}  // namespace flexspec
+#pragma GCC visibility pop

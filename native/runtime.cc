@@ -1,0 +1,142 @@
+#include "runtime.h"
+
+#include <signal.h>
+
+#include <condition_variable>
+#include <future>
+#include <mutex>
+#include <queue>
+#include <thread>
+#include <utility>
+
+#include "flexflow/mapper.h"
+#include "tasks.h"
+
+namespace flexspec {
+namespace {
+
+// Realm takes over these signals when it starts, or resets them when it stops.
+class SavedSignals {
+ public:
+  SavedSignals() {
+    for (int number : {SIGINT, SIGTERM, SIGABRT, SIGSEGV, SIGFPE, SIGBUS, SIGILL, SIGUSR1})
+      sigaction(number, nullptr, &actions_[number]);
+  }
+  ~SavedSignals() {
+    for (auto const& [number, action] : actions_) sigaction(number, &action, nullptr);
+  }
+
+ private:
+  std::map<int, struct sigaction> actions_;
+};
+
+// Realm's threads inherit this mask, so the host program's signals never interrupt them.
+void block_asynchronous_signals() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (int number : {SIGABRT, SIGSEGV, SIGFPE, SIGBUS, SIGILL}) sigdelset(&blocked, number);
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+}
+
+std::vector<std::string> legion_flags(int gpu, int pool_mib) {
+  std::pair<char const*, std::string> const settings[] = {
+      {"-ll:gpu", "1"},
+      {"-ll:gpu_ids", std::to_string(gpu)},
+      {"-ll:fsize", std::to_string(pool_mib)},
+      {"-ll:streams", "1"},
+      {"-ll:cpu", "4"},  // FlexFlow insists on four; they stay idle
+      {"-ll:util", "1"},
+      // Host pools hold only the batches in flight, and nothing is copied between memories.
+      {"-ll:csize", "64"},
+      {"-ll:zsize", "16"},
+      {"-ll:ib_fsize", "0"},
+      {"-ll:ib_zsize", "0"},
+      {"-logfile", "stderr"},
+      {"-level", "5"}};  // errors only
+  std::vector<std::string> flags{"flexspec"};
+  for (auto const& [name, value] : settings) flags.insert(flags.end(), {name, value});
+  return flags;
+}
+
+class RuntimeThread {
+ public:
+  RuntimeThread(int gpu, int pool_mib)
+      : flags_(legion_flags(gpu, pool_mib)), thread_([this] { serve(); }) {}
+
+  // An empty job ends the thread.
+  std::future<void> submit(std::packaged_task<void()> job) {
+    std::future<void> done = job.valid() ? job.get_future() : std::future<void>();
+    std::lock_guard lock(mutex_);
+    jobs_.push(std::move(job));
+    submitted_.notify_one();
+    return done;
+  }
+
+  void join() {
+    submit({});
+    thread_.join();
+  }
+
+ private:
+  std::packaged_task<void()> next_job() {
+    std::unique_lock lock(mutex_);
+    submitted_.wait(lock, [this] { return !jobs_.empty(); });
+    auto job = std::move(jobs_.front());
+    jobs_.pop();
+    return job;
+  }
+
+  void serve() {
+    block_asynchronous_signals();
+    std::vector<char*> argv;
+    for (std::string& flag : flags_) argv.push_back(flag.data());
+    argv.push_back(nullptr);
+
+    register_tasks();
+    Legion::Runtime::add_registration_callback(FlexFlow::FFMapper::update_mappers);
+    Legion::Runtime::start(flags_.size(), argv.data(), /*background=*/true);
+    Legion::Runtime* runtime = Legion::Runtime::get_runtime();
+    Legion::Context context = runtime->begin_implicit_task(FlexFlow::TOP_LEVEL_TASK_ID, 0,
+                                                           Legion::Processor::LOC_PROC, "flexspec");
+    for (auto job = next_job(); job.valid(); job = next_job()) job();
+    runtime->finish_implicit_task(context);
+    Legion::Runtime::wait_for_shutdown();
+  }
+
+  std::vector<std::string> flags_;
+  std::mutex mutex_;
+  std::condition_variable submitted_;
+  std::queue<std::packaged_task<void()>> jobs_;
+  std::thread thread_;
+};
+
+std::mutex state_mutex;
+bool started = false;
+// Never destroyed: a process that exits without stop_runtime must not wait for the thread.
+RuntimeThread* running = nullptr;
+
+}  // namespace
+
+void start_runtime(int gpu, int pool_mib) {
+  std::lock_guard lock(state_mutex);
+  if (started) throw std::logic_error("Legion starts only once in a process");
+  started = true;
+  SavedSignals restore_afterwards;
+  running = new RuntimeThread(gpu, pool_mib);
+  running->submit(std::packaged_task<void()>([] {})).get();
+}
+
+void stop_runtime() {
+  std::lock_guard lock(state_mutex);
+  if (!running) return;
+  SavedSignals restore_afterwards;
+  std::exchange(running, nullptr)->join();
+}
+
+void in_runtime(std::function<void()> const& work) {
+  std::lock_guard lock(state_mutex);
+  if (!running) throw std::logic_error("the engine is not running");
+  running->submit(std::packaged_task<void()>(work)).get();
+}
+
+}  // namespace flexspec

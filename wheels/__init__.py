@@ -1,0 +1,1 @@
+"""How flexspec is built: the variant, the toolchain, the engine and the build backend."""

@@ -1,0 +1,110 @@
+"""The build backend: turns our settings into scikit-build-core's, and builds the engine first."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from importlib.metadata import files
+
+from scikit_build_core import build as scikit
+from scikit_build_core.build import get_requires_for_build_sdist
+
+from .engine import IGNORED_VARIABLES, EngineBuild
+from .errors import BuildError
+from .metadata import LABEL_VARIABLE
+from .settings import ConfigSettings, parse_settings
+from .variant import choose_variant
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+ENGINE_REQUIREMENTS = ["cmake>=3.27", "ninja", "patch-ng", "psutil", "pybind11>=3", "unearth>=0.17"]
+
+Translated = dict[str, str | list[str]]
+
+
+@contextlib.contextmanager
+def _prepared(
+    config_settings: ConfigSettings, compile_engine: bool = False
+) -> Iterator[tuple[Translated, EngineBuild | None]]:
+    try:
+        settings = parse_settings(config_settings)
+        variant = choose_variant(settings)
+        os.environ[LABEL_VARIABLE] = variant.label if variant else "cpu"
+        if variant is None:
+            yield {**settings.passed_on, "wheel.cmake": "false"}, None
+            return
+        engine = EngineBuild(variant, settings)
+        translated = dict(settings.passed_on)
+        if compile_engine:
+            translated["cmake.define.FLEXSPEC_ENGINE_DIR"] = str(engine.build())
+            translated["cmake.define.CMAKE_CXX_COMPILER"] = engine.compiler.path
+            translated["cmake.define.FLEXSPEC_PYBIND11_LICENSE"] = _licence_of("pybind11")
+            for name in IGNORED_VARIABLES:
+                os.environ.pop(name, None)
+        yield translated, engine
+    except BuildError as error:
+        # Without a traceback, the remedy is the last thing that the build prints.
+        sys.exit(f"\nflexspec cannot be built: {error}")
+
+
+def _licence_of(package: str) -> str:
+    return next(str(file.locate()) for file in files(package) or [] if file.name == "LICENSE")
+
+
+def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list[str]:
+    with _prepared(config_settings) as (_, engine):
+        if engine is None:
+            return []
+        engine.check()
+        compilers = [] if engine.product.is_dir() else engine.variant.toolkit.requirements
+        return ENGINE_REQUIREMENTS + compilers
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+
+
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: ConfigSettings = None
+) -> str:
+    with _prepared(config_settings) as (translated, _):
+        return scikit.prepare_metadata_for_build_wheel(metadata_directory, translated)
+
+
+def prepare_metadata_for_build_editable(
+    metadata_directory: str, config_settings: ConfigSettings = None
+) -> str:
+    with _prepared(config_settings) as (translated, _):
+        return scikit.prepare_metadata_for_build_editable(metadata_directory, translated)
+
+
+def build_wheel(
+    wheel_directory: str,
+    config_settings: ConfigSettings = None,
+    metadata_directory: str | None = None,
+) -> str:
+    with _prepared(config_settings, compile_engine=True) as (translated, _):
+        return scikit.build_wheel(wheel_directory, translated, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str,
+    config_settings: ConfigSettings = None,
+    metadata_directory: str | None = None,
+) -> str:
+    with _prepared(config_settings, compile_engine=True) as (translated, _):
+        return scikit.build_editable(wheel_directory, translated, metadata_directory)
+
+
+def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) -> str:
+    """An sdist belongs to no variant."""
+    os.environ.pop(LABEL_VARIABLE, None)
+    return scikit.build_sdist(sdist_directory, parse_settings(config_settings).passed_on)
