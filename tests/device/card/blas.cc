@@ -1,0 +1,105 @@
+// cuBLAS. Where a call lets cuBLAS give up precision, this one does, so that tests notice.
+#include <algorithm>
+#include <vector>
+
+#include "card.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+namespace {
+
+using Half = _Float16;
+
+enum Operation { kPlain, kTransposed };
+enum DataType { kFloat = 0, kHalf = 2 };
+enum ComputeType { kComputeHalf = 64, kComputeFloat = 68 };
+constexpr int kDefaultAlgorithm = -1, kDefaultTensorOp = 99;
+
+struct Precision {
+  bool half_inputs, half_sums;
+};
+
+float const* as_floats(float const* values, size_t count, Precision precision, float* scratch) {
+  if (!precision.half_inputs) return values;
+  std::transform(values, values + count, scratch, [](float value) { return Half(value); });
+  return scratch;
+}
+
+float const* as_floats(Half const* values, size_t count, Precision, float* scratch) {
+  size_t done = 0;
+#ifdef __F16C__
+  for (; done + 8 <= count; done += 8)
+    _mm256_storeu_ps(scratch + done, _mm256_cvtph_ps(_mm_loadu_si128((__m128i*)(values + done))));
+#endif
+  std::copy(values + done, values + count, scratch + done);
+  return scratch;
+}
+
+// Independent partial sums keep the processor busy, and do not depend on the batch.
+float dot(float const* a, float const* b, int count, Precision precision) {
+  constexpr int kLanes = 32;
+  float sums[kLanes] = {}, total = 0;
+  int i = 0;
+  for (; !precision.half_sums && i + kLanes <= count; i += kLanes) {
+#pragma GCC unroll 32
+    for (int lane = 0; lane < kLanes; lane++) sums[lane] += a[i + lane] * b[i + lane];
+  }
+  for (; i < count; i++)
+    total = precision.half_sums ? Half(total + a[i] * b[i]) : total + a[i] * b[i];
+#pragma omp simd reduction(+ : total)
+  for (int lane = 0; lane < kLanes; lane++) total += sums[lane];
+  return total;
+}
+
+// C = alpha * A^T B + beta * C, column-major.
+template <class T>
+void gemm(int m, int n, int k, float alpha, void const* a, size_t lda, void const* b, size_t ldb,
+          float beta, void* c, size_t ldc, Precision precision) {
+  require_addressable("cublasGemmEx", a, ((m - 1) * lda + k) * sizeof(T));
+  require_addressable("cublasGemmEx", b, ((n - 1) * ldb + k) * sizeof(T));
+  require_addressable("cublasGemmEx", c, ((n - 1) * ldc + m) * sizeof(T));
+  if (!card_computes()) return;
+  std::vector<float> scratch(size_t(n + 1) * k);
+  std::vector<float const*> columns(n);
+  for (size_t j = 0; j < columns.size(); j++)
+    columns[j] = as_floats(static_cast<T const*>(b) + j * ldb, k, precision, &scratch[(j + 1) * k]);
+  for (int i = 0; i < m; i++) {
+    float const* row = as_floats(static_cast<T const*>(a) + i * lda, k, precision, &scratch[0]);
+    for (int j = 0; j < n; j++) {
+      T& out = static_cast<T*>(c)[i + j * ldc];
+      out = alpha * dot(row, columns[j], k, precision) + (beta ? beta * out : 0);
+    }
+  }
+}
+
+}  // namespace
+
+API cublasCreate_v2(void** handle) {
+  *handle = std::malloc(1);
+  return 0;
+}
+API cublasGetMathMode(void*, int* mode) { return *mode = 0; }
+SUCCEEDS(cublasSetStream_v2)
+UNIMPLEMENTED(cublasSetMathMode)
+UNIMPLEMENTED(cublasSgeam)
+
+API cublasGemmEx(void*, Operation a_operation, Operation b_operation, int m, int n, int k,
+                 void const* alpha, void const* a, DataType type, int lda, void const* b,
+                 DataType b_type, int ldb, void const* beta, void* c, DataType c_type, int ldc,
+                 ComputeType compute, int algorithm) {
+  bool const known = a_operation == kTransposed && b_operation == kPlain && type == b_type &&
+                     type == c_type && (type == kFloat || type == kHalf) &&
+                     (compute == kComputeHalf || compute == kComputeFloat) &&
+                     (algorithm == kDefaultAlgorithm || algorithm == kDefaultTensorOp);
+  if (!known) fail("cublasGemmEx", "not implemented for these types, layouts or algorithm");
+  Precision const precision{algorithm == kDefaultTensorOp, compute == kComputeHalf};
+  auto scalar = [&](void const* value) {
+    return precision.half_sums ? float(*static_cast<Half const*>(value))
+                               : *static_cast<float const*>(value);
+  };
+  (type == kHalf ? gemm<Half> : gemm<float>)(m, n, k, scalar(alpha), a, lda, b, ldb, scalar(beta),
+                                             c, ldc, precision);
+  return 0;
+}

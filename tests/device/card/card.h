@@ -1,0 +1,48 @@
+// The emulated card. Its memory is host memory, and every call finishes before it returns.
+#pragma once
+
+#include <string>
+
+#include "launch.h"
+
+// NVIDIA's headers are not needed: handles are pointers, and enumerations are ints.
+#define API extern "C" [[gnu::visibility("default")]] int
+#define SUCCEEDS(name) \
+  API name() { return 0; }
+#define UNIMPLEMENTED(name) \
+  API name() { fail(#name, "not implemented"); }
+
+inline char const* setting(char const* name) {
+  char const* value = std::getenv(name);
+  if (!value) fail(name, "not set; start the command with python -m tests.device");
+  return value;
+}
+
+inline int card_arch() { return std::atoi(setting("EMULATED_ARCH")); }
+inline size_t card_bytes() { return size_t(std::atol(setting("EMULATED_MEMORY"))) << 20; }
+inline bool card_computes() {
+  static bool const computes = std::atoi(setting("EMULATED_COMPUTE"));
+  return computes;
+}
+
+constexpr char kCardName[] = "Emulated GPU";
+constexpr int kDriverVersion = 13000;
+constexpr int kOutOfMemory = 2;
+
+struct Dim3 {
+  unsigned x, y, z;
+};
+
+enum class Memory { kDevice, kHost };
+
+int allocate(void** address, size_t bytes, Memory kind);
+void add_allocation(void* address, size_t bytes, Memory kind);
+void remove_allocation(void* address);
+void release(void* address);
+size_t free_device_bytes();
+Range allocation_at(uint64_t address);
+void require_addressable(char const* call, void const* address, size_t bytes);
+
+void register_kernel(void const* host_function, char const* name);
+void launch_kernel(void const* host_function, Dim3 grid, Dim3 block, void** arguments,
+                   size_t shared_bytes);

@@ -1,0 +1,164 @@
+// Support for translated kernels: bit casts, checked addresses, shuffles, and the loop over a grid.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "launch.h"
+
+enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+enum ShuffleMode { kUp, kDown, kButterfly, kIndex };
+
+struct Thread {
+  unsigned tid[3], lane, pc;
+  State state;
+  unsigned members, source, sent, received;
+  bool in_range;
+  uint64_t call_argument[2];
+};
+
+[[noreturn]] inline void fail(Launch const& launch, char const* what) { fail(launch.name, what); }
+
+template <class T>
+inline T as(uint64_t bits) {
+  if constexpr (std::is_same_v<T, bool>) return bits & 1;
+  T value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <class T>
+inline uint64_t pattern(T value) {
+  if constexpr (std::is_integral_v<T>) return value;
+  std::conditional_t<sizeof value == 8, uint64_t,
+                     std::conditional_t<sizeof value == 4, uint32_t, uint16_t>>
+      bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  return bits;
+}
+
+template <class T>
+inline T saturate(double value) {
+  using Limits = std::numeric_limits<T>;
+  if (std::isnan(value)) return 0;
+  return value <= Limits::min() ? Limits::min() : value >= Limits::max() ? Limits::max() : T(value);
+}
+
+inline float fma_down(float a, float b, float c) {
+  double const exact = double(a) * b + c;
+  float const nearest = exact;
+  return nearest > exact ? std::nextafterf(nearest, -INFINITY) : nearest;
+}
+
+// A kernel's own constants, such as the table behind sin and cos.
+static std::vector<Range> tables;
+#define TABLE(name, bytes, ...)                               \
+  alignas(16) static unsigned char name[bytes] = __VA_ARGS__; \
+  static Range const& name##_range = tables.emplace_back(Range{uint64_t(name), bytes});
+
+inline uint64_t aligned(Launch const& launch, uint64_t address, uint64_t size) {
+  if (address % size) fail(launch, "misaligned address");
+  return address;
+}
+
+inline uint64_t shared_address(Launch const& launch, uint64_t address, uint64_t size) {
+  address = uint32_t(address);
+  if (!Range{launch.shared, launch.shared_bytes}.holds(address, size))
+    fail(launch, "shared memory access out of bounds");
+  return aligned(launch, address, size);
+}
+
+[[gnu::noinline]] static Range range_of(Launch const& launch, uint64_t address, uint64_t size) {
+  for (Range table : tables)
+    if (table.holds(address, size)) return table;
+  Range const allocation = launch.allocation_at(address);
+  if (!allocation.holds(address, size)) fail(launch, "global memory access out of bounds");
+  return allocation;
+}
+
+inline uint64_t global_address(Launch& launch, uint64_t address, uint64_t size) {
+  if (!launch.recent.holds(address, size)) launch.recent = range_of(launch, address, size);
+  return aligned(launch, address, size);
+}
+
+inline uint64_t generic_address(Launch& launch, uint64_t address, uint64_t size) {
+  return address >> 32 ? global_address(launch, address, size)
+                       : shared_address(launch, address, size);
+}
+
+inline void post_shuffle(Thread& thread, ShuffleMode mode, unsigned value, unsigned operand,
+                         unsigned clamp, unsigned members) {
+  int const lane = thread.lane, by = operand & 31, segment = clamp >> 8 & 31;
+  int const first = lane & segment, limit = first | (clamp & 31 & ~segment);
+  int const source = mode == kUp          ? lane - by
+                     : mode == kDown      ? lane + by
+                     : mode == kButterfly ? lane ^ by
+                                          : first | (by & ~segment);
+  thread.in_range = mode == kUp ? source >= limit : source <= limit;
+  thread.source = thread.in_range ? source : lane;
+  thread.sent = value;
+  thread.members = members;
+}
+
+// Runs a warp until each lane is done or at a barrier.
+template <class Saved, auto step>
+void run_warp(Launch& launch, Thread* lanes, Saved* saved, unsigned count) {
+  for (;;) {
+    unsigned waiting = 0, at_barrier = 0;
+    for (unsigned i = 0; i < count; i++) {
+      if (lanes[i].state == kReady) step(launch, lanes[i], saved[i]);
+      waiting |= unsigned(lanes[i].state == kAtShuffle) << i;
+      at_barrier |= unsigned(lanes[i].state == kAtBarrier) << i;
+    }
+    if (!waiting) return;
+    for (unsigned i = 0; i < count; i++) {
+      Thread& lane = lanes[i];
+      if (lane.state != kAtShuffle) continue;
+      if (lane.members & at_barrier) fail(launch, "a shuffle waits for a lane at a barrier");
+      lane.received = lane.source < count ? lanes[lane.source].sent : 0;
+      lane.state = kReady;
+    }
+  }
+}
+
+template <class Saved, auto step>
+void run_block(Launch& launch, std::vector<Thread>& threads, std::vector<Saved>& saved) {
+  for (Thread& thread : threads) thread.pc = 0, thread.state = kReady;
+  for (bool alive = true; alive;) {
+    for (size_t first = 0; first < threads.size(); first += 32)
+      run_warp<Saved, step>(launch, &threads[first], &saved[first],
+                            std::min<size_t>(32, threads.size() - first));
+    alive = false;
+    for (Thread& thread : threads)
+      if (thread.state == kAtBarrier) thread.state = kReady, alive = true;
+  }
+}
+
+template <class Saved, auto step, bool pauses>
+void run_grid(Launch& launch) {
+  if (launch.shared_bytes > 48 * 1024) fail(launch, "more than 48 KiB of shared memory");
+  unsigned const* shape = launch.ntid;
+  std::vector<Thread> threads(shape[0] * shape[1] * shape[2]);
+  std::vector<Saved> saved(pauses ? threads.size() : 1);
+  for (unsigned i = 0; i < threads.size(); i++)
+    threads[i] = {.tid = {i % shape[0], i / shape[0] % shape[1], i / shape[0] / shape[1]},
+                  .lane = i % 32};
+  unsigned* const block = launch.ctaid;
+  for (block[2] = 0; block[2] < launch.nctaid[2]; block[2]++)
+    for (block[1] = 0; block[1] < launch.nctaid[1]; block[1]++)
+      for (block[0] = 0; block[0] < launch.nctaid[0]; block[0]++)
+        if constexpr (pauses)
+          run_block<Saved, step>(launch, threads, saved);
+        else
+          for (Thread& thread : threads) step(launch, thread, saved[0]);
+}
+
+#define KERNEL(Saved, step, static_shared_bytes, pauses)              \
+  extern "C" [[gnu::visibility("default")]] void run(Launch launch) { \
+    launch.shared_bytes += static_shared_bytes;                       \
+    run_grid<Saved, step, pauses>(launch);                            \
+  }

@@ -1,0 +1,84 @@
+// Kernel launches. A kernel's PTX becomes a host library at its first launch, and is cached.
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+
+#include "card.h"
+
+namespace {
+
+struct Kernel {
+  std::string name;
+  void (*run)(Launch) = nullptr;
+};
+
+std::mutex mutex;
+auto& kernels = *new std::map<void const*, Kernel>;
+
+void translate(char const* library, Kernel const& kernel, std::string const& output) {
+  std::string variables[] = {std::string("PYTHONPATH=") + setting("EMULATED_CHECKOUT"),
+                             std::string("PATH=") + setting("EMULATED_TOOLS") + ":" +
+                                 (std::getenv("PATH") ? std::getenv("PATH") : ""),
+                             std::string("EMULATED_CACHE=") + setting("EMULATED_CACHE"),
+                             std::string("EMULATED_ARCH=") + setting("EMULATED_ARCH")};
+  char* const environment[] = {variables[0].data(), variables[1].data(), variables[2].data(),
+                               variables[3].data(), nullptr};
+  char const* const command[] = {
+      setting("EMULATED_PYTHON"), "-P",           "-m",   "tests.device.compile_kernel", library,
+      kernel.name.c_str(),        output.c_str(), nullptr};
+  pid_t child;
+  int status;
+  if (posix_spawn(&child, command[0], nullptr, nullptr, const_cast<char**>(command), environment) ||
+      waitpid(child, &status, 0) != child || status)
+    fail(kernel.name.c_str(), "could not be translated");
+}
+
+void load(void const* host_function, Kernel& kernel) {
+  Dl_info owner;
+  struct stat file;
+  if (!dladdr(host_function, &owner) || stat(owner.dli_fname, &file))
+    fail(kernel.name.c_str(), "belongs to no library");
+  std::string identity = owner.dli_fname + kernel.name;
+  for (long part : {file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec, long(card_arch())})
+    identity += "," + std::to_string(part);
+  std::string const path = std::string(setting("EMULATED_CACHE")) + "/" +
+                           std::to_string(std::hash<std::string>()(identity)) + ".so";
+  if (access(path.c_str(), R_OK)) translate(owner.dli_fname, kernel, path);
+  void* const library = dlopen(path.c_str(), RTLD_NOW);
+  if (!library) fail(kernel.name.c_str(), dlerror());
+  kernel.run = reinterpret_cast<void (*)(Launch)>(dlsym(library, "run"));
+}
+
+}  // namespace
+
+void register_kernel(void const* host_function, char const* name) {
+  std::lock_guard lock(mutex);
+  kernels[host_function] = {name};
+}
+
+void launch_kernel(void const* host_function, Dim3 grid, Dim3 block, void** arguments,
+                   size_t shared_bytes) {
+  std::lock_guard lock(mutex);
+  Kernel& kernel = kernels.at(host_function);
+  size_t const threads = size_t(block.x) * block.y * block.z;
+  if (!threads || threads > 1024 || !grid.x || !grid.y || !grid.z || (grid.y | grid.z) > 65535)
+    fail(kernel.name.c_str(), "invalid launch configuration");
+  if (!card_computes()) return;
+  if (!kernel.run) load(host_function, kernel);
+  // PTX keeps shared addresses in 32 bits.
+  static void* const shared = mmap(nullptr, 64 * 1024, PROT_READ | PROT_WRITE,
+                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+  kernel.run({.name = kernel.name.c_str(),
+              .arguments = arguments,
+              .nctaid = {grid.x, grid.y, grid.z},
+              .ntid = {block.x, block.y, block.z},
+              .shared = uint64_t(shared),
+              .shared_bytes = shared_bytes,
+              .allocation_at = allocation_at});
+}

@@ -1,0 +1,27 @@
+// What the card hands to a translated kernel.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+
+struct Range {
+  uint64_t start, bytes;
+  bool holds(uint64_t address, uint64_t size) const {
+    return address - start < bytes && size <= bytes - (address - start);
+  }
+};
+
+struct Launch {
+  char const* name;
+  void** arguments;
+  unsigned nctaid[3], ntid[3], ctaid[3];
+  uint64_t shared, shared_bytes;
+  Range (*allocation_at)(uint64_t address);
+  Range recent;  // most accesses fall in the allocation of the one before
+};
+
+[[noreturn]] inline void fail(char const* where, char const* what) {
+  std::fprintf(stderr, "emulated device: %s: %s\n", where, what);
+  std::abort();
+}

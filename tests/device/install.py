@@ -1,0 +1,40 @@
+"""Puts the emulated card where a driver would be: on the linker's path."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .tools import SOURCES, build_library, cache, find
+
+LIBRARIES = {
+    "libcuda.so.1": ["driver.cc", "runtime.cc", "blas.cc", "memory.cc", "kernels.cc"],
+    "libnvidia-ml.so.1": ["nvml.cc"],
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    arch: int = 89
+    memory: int = 32760
+    compute: bool = True
+
+
+def environment(card):
+    """The environment in which a process sees `card`."""
+    folder = cache() / "driver"
+    for name, sources in LIBRARIES.items():
+        build_library(folder / name, f"-Wl,-soname,{name}", *(SOURCES / file for file in sources))
+    linker_path = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
+    return {
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join(linker_path),
+        "EMULATED_ARCH": str(card.arch),
+        "EMULATED_MEMORY": str(card.memory),
+        "EMULATED_COMPUTE": str(int(card.compute)),
+        # What the card needs to translate a kernel, whatever the command does to its PATH.
+        "EMULATED_CACHE": str(cache()),
+        "EMULATED_PYTHON": sys.executable,
+        "EMULATED_CHECKOUT": str(Path(__file__).resolve().parents[2]),
+        "EMULATED_TOOLS": str(Path(find("g++", "install g++ 12 or newer")).parent),
+    }

@@ -1,0 +1,131 @@
+"""The emulated device must fail where a real one would, or its passes prove nothing."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.process import CHECKOUT, run, succeed
+
+from .ptx import UnsupportedError, parse_kernel
+from .tools import build_library
+from .translate import translate
+
+pytestmark = pytest.mark.emulated
+
+# One block of 64 threads, a buffer of 64 words, and 256 bytes of shared memory.
+DRIVER = """
+#include <sys/mman.h>
+#include "launch.h"
+alignas(16) static uint32_t words[64];
+extern "C" void run(Launch);
+extern "C" [[gnu::visibility("default")]] void launch() {
+  void *buffer = words, *arguments[] = {&buffer};
+  void* shared = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+  run({"probe", arguments, {1, 1, 1}, {64, 1, 1}, {}, uint64_t(shared), 0,
+       [](uint64_t) { return Range{uint64_t(words), sizeof words}; }});
+  for (uint32_t word : words) std::printf("%u ", word);
+}
+"""
+
+
+def source_of(body):
+    return translate(
+        parse_kernel(
+            f""".entry probe(.param .u64 probe_param_0) {{
+                .shared .align 4 .b8 tile[256];
+                ld.param.u64 %rd1, [probe_param_0];
+                mov.u32 %r1, %tid.x;
+                mad.wide.u32 %rd2, %r1, 4, %rd1;
+                mov.u32 %r2, tile;
+                mad.lo.u32 %r3, %r1, 4, %r2;
+                {body}
+                ret;
+            }}""",
+            "probe",
+        )
+    )
+
+
+def execute(tmp_path, body):
+    files = {tmp_path / "kernel.cc": source_of(body), tmp_path / "driver.cc": DRIVER}
+    for file, text in files.items():
+        file.write_text(text)
+    library = build_library(tmp_path / "probe.so", "-w", *files)
+    return run(sys.executable, "-c", f"import ctypes; ctypes.CDLL({str(library)!r}).launch()")
+
+
+def test_barriers_and_shuffles_exchange_values(tmp_path):
+    done = execute(
+        tmp_path,
+        """st.shared.u32 [%r3], %r1;
+           bar.sync 0;
+           mad.lo.s32 %r4, %r1, -4, %r2;
+           ld.shared.u32 %r5, [%r4+252];
+           shfl.sync.bfly.b32 %r6|%p1, %r5, 1, 31, -1;
+           st.global.u32 [%rd2], %r6;""",
+    )
+    assert done.stdout.split() == [str(63 - (thread ^ 1)) for thread in range(64)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("st.shared.u32 [%r3+4], %r1;", "shared memory access out of bounds"),
+        ("st.shared.v2.u32 [%r2+252], {%r1, %r1};", "shared memory access out of bounds"),
+        ("ld.global.u32 %r4, [%rd2+4];", "global memory access out of bounds"),
+        ("st.global.v2.u32 [%rd1+4], {%r1, %r1};", "misaligned address"),
+        ("trap;", "trap"),
+    ],
+)
+def test_faults_abort(tmp_path, body, message):
+    done = execute(tmp_path, body)
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "atom.global.add.u32 %r4, [%rd1], 1;",
+        "add.cc.u32 %r4, %r1, %r1;",
+        "add.rz.f32 %f1, 0f3F800000, 0f3F800000;",
+        "mov.u32 %r4, %clock;",
+        "bar.sync 1, 32;",
+        "add.bf16 %rs1, %r1, %r1;",
+    ],
+)
+def test_what_is_not_implemented_is_refused(body):
+    with pytest.raises(UnsupportedError):
+        source_of(body)
+
+
+def on_device(*arguments, **options):
+    return succeed(sys.executable, "-m", "tests.device", *arguments, cwd=CHECKOUT, **options).stdout
+
+
+def test_the_card_is_what_the_options_say():
+    script = (
+        "from flexspec.system import gpus; print(gpus.query_nvml() == gpus.query_cuda(),"
+        "gpus.query_cuda().gpus[0].arch, gpus.free_bytes(0) >> 20)"
+    )
+    assert on_device("--", sys.executable, "-c", script) == "True 89 32760\n"
+    options = ["--arch", "12.0", "--memory", "85000"]
+    assert on_device(*options, "--", sys.executable, "-c", script) == "True 120 85000\n"
+
+
+def generating(model, count):
+    call = f"flexspec.generate([1], model={model!r}, draft={model!r}, max_new_tokens={count})"
+    return [sys.executable, "-c", f"import flexspec; print(len({call}.token_ids))"]
+
+
+def test_no_compute_still_gives_valid_ids(engine_arch, tiny):
+    options = [f"--arch={engine_arch}", "--no-compute"]
+    assert on_device(*options, "--", *generating(str(tiny()), 50)) == "50\n"
+
+
+def test_it_finds_its_tools_whatever_the_commands_path(engine_arch, tiny, tmp_path):
+    empty_cache = os.environ | {"FLEXSPEC_BUILD_CACHE": str(tmp_path)}
+    command = ["env", "PATH=/absent", *generating(str(tiny()), 1)]
+    assert on_device(f"--arch={engine_arch}", "--", *command, env=empty_cache) == "1\n"
+    assert list(tmp_path.glob("device/*/kernels/*.so"))

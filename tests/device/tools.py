@@ -1,0 +1,77 @@
+"""The compiler, cuobjdump and the cache of what they made."""
+
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from wheels.cache import cache_root
+
+SOURCES = Path(__file__).parent / "card"
+# Exact arithmetic needs fused multiply-add only where the PTX asks for it.
+FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-march=native",
+    "-ffp-contract=off",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-fopenmp-simd",
+    "-fvisibility=hidden",
+    "-shared",
+    "-fPIC",
+]
+SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/usr/local/cuda/bin"])
+
+
+def find(name, fix):
+    return shutil.which(name, path=SEARCH_PATH) or sys.exit(f"no {name} found: {fix}")
+
+
+def cuobjdump(*arguments):
+    try:
+        files = metadata.files("nvidia-cuda-cuobjdump")
+        program = next(file.locate() for file in files if file.name == "cuobjdump")
+    except metadata.PackageNotFoundError:
+        program = find("cuobjdump", "pip install nvidia-cuda-cuobjdump")
+    return output_of(program, *arguments)
+
+
+def output_of(*command):
+    environment = {**os.environ, "PATH": SEARCH_PATH}
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def digest(*texts):
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:20]
+
+
+@functools.cache
+def cache():
+    """A folder for this version of the device on this kind of processor."""
+    here = Path(__file__).parent
+    files = [*here.glob("*.py"), *SOURCES.iterdir()]
+    sources = [file.read_text() for file in sorted(files) if not file.name.startswith("test_")]
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return cache_root() / "device" / digest(platform.machine(), features, *sources)
+
+
+def build_library(output, *arguments):
+    """Compile once. The rename keeps concurrent and interrupted runs safe."""
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+            built = Path(scratch) / output.name
+            compiler = find("g++", "install g++ 12 or newer")
+            output_of(compiler, *FLAGS, f"-I{SOURCES}", *arguments, "-o", built)
+            built.replace(output)
+    return output
