@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.metadata import files
+from pathlib import Path
 
 from scikit_build_core import build as scikit
 from scikit_build_core.build import get_requires_for_build_sdist
@@ -45,9 +46,13 @@ def _prepared(
         engine = EngineBuild(variant, settings)
         translated = dict(settings.passed_on)
         if compile_engine:
-            translated["cmake.define.FLEXSPEC_ENGINE_DIR"] = str(engine.build())
-            translated["cmake.define.CMAKE_CXX_COMPILER"] = engine.compiler.path
-            translated["cmake.define.FLEXSPEC_PYBIND11_LICENSE"] = _licence_of("pybind11")
+            definitions = {
+                "FLEXSPEC_ENGINE_DIR": engine.build(),
+                "CMAKE_CXX_COMPILER": engine.compiler.path,
+                "pybind11_DIR": _pybind11_file("pybind11Config.cmake").parent,
+                "FLEXSPEC_PYBIND11_LICENSE": _pybind11_file("LICENSE"),
+            }
+            translated |= {f"cmake.define.{key}": str(value) for key, value in definitions.items()}
             for name in IGNORED_VARIABLES:
                 os.environ.pop(name, None)
         yield translated, engine
@@ -56,8 +61,8 @@ def _prepared(
         sys.exit(f"\nflexspec cannot be built: {error}")
 
 
-def _licence_of(package: str) -> str:
-    return next(str(file.locate()) for file in files(package) or [] if file.name == "LICENSE")
+def _pybind11_file(name: str) -> Path:
+    return next(Path(file.locate()) for file in files("pybind11") or [] if file.name == name)
 
 
 def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list[str]:

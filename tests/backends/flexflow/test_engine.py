@@ -1,0 +1,175 @@
+"""The engine as a guest in the user's process."""
+
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from flexspec import BackendError
+from tests.device.install import Card, environment
+from tests.support import reference
+from tests.support.models import byte_tokenizer
+from tests.support.process import CHECKOUT, run, succeed
+from tests.test_llm import PROMPT
+
+
+@pytest.fixture
+def python(engine_environment, tiny):
+    """Runs a script in which `generate(...)` uses a tiny model on the engine."""
+
+    def run_script(script, **variables):
+        preamble = (
+            "import flexspec, functools, os, signal, sys, threading\n"
+            f"generate = functools.partial(flexspec.generate, {PROMPT}, model={str(tiny())!r},"
+            "backend='flexflow', dtype='float32', max_new_tokens=4)\n"
+        )
+        command = [sys.executable, "-c", preamble + textwrap.dedent(script)]
+        return succeed(*command, cwd=CHECKOUT, env=engine_environment | variables, timeout=300)
+
+    return run_script
+
+
+def command(model, *options):
+    return [sys.executable, "-m", "flexspec", "generate", "Hi", "--model", str(model), *options]
+
+
+def test_the_command_writes_only_the_text(engine_environment, tiny):
+    options = ["--draft", tiny(noise=0.08), "--dtype", "float32", "--max-new-tokens", "12"]
+    done = subprocess.run(
+        command(tiny(), *options), cwd=CHECKOUT, env=engine_environment, capture_output=True
+    )
+    tokenizer = byte_tokenizer()
+    expected = tokenizer.decode(reference.greedy(tiny(), tokenizer.encode("Hi").ids, 12))
+    assert (done.returncode, done.stdout.decode()) == (0, expected + "\n")
+    *progress, figures = done.stderr.decode().splitlines()
+    assert {line.partition(" ")[0] for line in progress if line} == {"Loading"}
+    assert "(flexflow, tree, ended by length)" in figures
+
+
+def test_later_calls_reuse_the_loaded_models(engine, tiny):
+    engine.llm(tiny(), draft=tiny(seed=1)).close()
+    # The pool has no room for another copy, so these can only be the same models.
+    for folder, options in [(tiny(seed=1), {}), (tiny(), dict(max_length=10))]:
+        result = engine.llm(folder, **options).generate(PROMPT, max_new_tokens=3)
+        assert result.token_ids == reference.greedy(folder, PROMPT, 3)
+
+
+def test_what_the_running_engine_cannot_take_is_an_error(engine, tiny):
+    llm = engine.llm(tiny(), max_length=100)
+    for folder, options, wanted in [
+        (tiny(seed=1), {}, str(tiny(seed=1))),
+        (tiny(), dict(draft=tiny()), str(tiny())),
+        (tiny(), dict(dtype="float16"), "dtype float16"),
+        (tiny(), dict(max_length=101), "max_length 101"),
+    ]:
+        with pytest.raises(BackendError, match=f"cannot take {wanted}.*new process"):
+            engine.llm(folder, **options)
+    assert llm.generate(PROMPT, max_new_tokens=3).token_ids == reference.greedy(tiny(), PROMPT, 3)
+
+
+def test_ctrl_c_interrupts_and_the_engine_goes_on(python, tiny):
+    done = python("""
+        generate()
+        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            while True:
+                generate(max_new_tokens=200)
+        except KeyboardInterrupt:
+            print(generate().token_ids)
+    """)
+    assert json.loads(done.stdout) == reference.greedy(tiny(), PROMPT, 4)
+
+
+@pytest.mark.parametrize("call", ["start", "add_llama", "set_weight", "prepare"])
+def test_a_load_that_ctrl_c_cut_short_can_be_repeated(python, tiny, call):
+    done = python(f"""
+        from flexspec.system import gpus, loader
+        gpus.query_cuda()
+        native = loader.load_engine()
+        original = native.{call}
+
+        def interrupted(*arguments, **options):
+            native.{call} = original
+            original(*arguments, **options)
+            raise KeyboardInterrupt
+
+        native.{call} = interrupted
+        try:
+            generate()
+        except KeyboardInterrupt:
+            print(generate().token_ids)
+    """)
+    assert json.loads(done.stdout) == reference.greedy(tiny(), PROMPT, 4)
+
+
+def test_ctrl_c_ends_the_command_without_a_traceback(engine_environment, tiny):
+    model = tiny(max_position_embeddings=4096)
+    with subprocess.Popen(
+        command(model, "--max-new-tokens", "4000"),
+        cwd=CHECKOUT,
+        env=engine_environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        assert b"100%" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        stdout, stderr = process.communicate(timeout=120)
+    assert (process.returncode, stdout, stderr) == (130, b"", b"flexspec: interrupted\n")
+
+
+def test_the_users_signal_handlers_survive(python):
+    done = python("""
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        generate()
+        signal.raise_signal(signal.SIGUSR1)
+    """)
+    assert done.stdout == "handled\n"
+
+
+def test_the_engine_imports_no_torch_and_writes_no_copy(python, tiny, tmp_path):
+    before = sorted(tiny().iterdir())
+    script = "generate(); print('torch' in sys.modules)"
+    assert python(script, HOME=str(tmp_path), TMPDIR=str(tmp_path)).stdout == "False\n"
+    assert sorted(tiny().iterdir()) == before
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 100_000
+
+
+def test_a_forked_child_gets_an_error_and_not_a_hang(python):
+    done = python("""
+        generate()
+        if os.fork() == 0:
+            try:
+                generate()
+            except flexspec.BackendError as error:
+                print(error)
+        else:
+            assert os.wait()[1] == 0
+    """)
+    assert "does not survive a fork" in done.stdout
+
+
+@pytest.mark.emulated
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("card", "message"),
+    [
+        (dict(arch=75), "is sm_75. Reinstall from the checkout: pip install . --config-settings="),
+        (dict(memory=300), "MiB needed, 300 MiB free"),
+    ],
+)
+def test_a_card_that_cannot_serve_is_an_error(engine_arch, tiny, card, message):
+    done = run(
+        *command(tiny()), cwd=CHECKOUT, env=environment(Card(**{"arch": engine_arch} | card))
+    )
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr
+
+
+def test_with_the_gpu_hidden_auto_uses_torch(engine_environment, tiny):
+    hidden = engine_environment | {"CUDA_VISIBLE_DEVICES": ""}
+    done = succeed(*command(tiny(), "--json", "--max-new-tokens", "2"), cwd=CHECKOUT, env=hidden)
+    assert json.loads(done.stdout)["backend"] == "torch"
+    assert "no GPU is visible" in done.stderr

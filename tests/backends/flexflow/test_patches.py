@@ -1,0 +1,77 @@
+"""Upstream's bugs that the contract tests do not meet. Each patch names its test."""
+
+import re
+
+import numpy as np
+import pytest
+
+from flexspec.backends.flexflow.support import MAX_LENGTH
+from flexspec.backends.seam import MAX_TREE_NODES, SlotState
+from tests.backends.test_contract import assert_close, logits_of
+from tests.support import reference
+from tests.support.models import edited_copy
+from tests.support.process import CHECKOUT
+from tests.support.reference import random_tokens
+from wheels.source import patches
+
+
+@pytest.mark.parametrize("patch", patches(), ids=lambda patch: patch.stem)
+def test_each_patch_names_a_test_that_exists(patch):
+    file, name = re.search(r"^Test: (\S+)::(\w+)$", patch.read_text(), re.MULTILINE).groups()
+    assert f"def {name}(" in (CHECKOUT / file).read_text()
+
+
+def test_a_row_whose_scores_are_far_below_the_previous_rows(engine, tiny, tmp_path):
+    def sharpen(weights):
+        weights["model.layers.0.self_attn.q_proj.weight"] *= 12
+
+    folder, tokens = edited_copy(tiny(), tmp_path / "sharp", tensors=sharpen), random_tokens(32)
+    [model] = engine.models(folder)
+    assert_close(logits_of(model, tokens), reference.logits(folder, tokens))
+
+
+def test_every_pass_sees_its_own_batch(engine, tiny):
+    folder, tokens = tiny(), random_tokens(250)
+    [model] = engine.models(folder)
+    found = []
+    for token in tokens:
+        found.append(logits_of(model, [token]))
+        model.keep(0, [0])
+    assert_close(np.concatenate(found), reference.logits(folder, tokens))
+
+
+def test_one_models_ids_never_index_anothers_embedding(engine, tiny):
+    many_ids = tiny(vocab_size=200_000, hidden_size=64, num_attention_heads=1, num_hidden_layers=1)
+    few_ids = tiny(hidden_size=1152, head_dim=64, initializer_range=0.03)
+    first, second = engine.models(many_ids, few_ids)
+    first.extend_chain(0, [199_999] * 4)
+    assert_close(logits_of(second, [5]), reference.logits(few_ids, [5]))
+
+
+def test_float16_products_are_summed_in_float32(engine, tiny):
+    folder = tiny(intermediate_size=8192, initializer_range=0.05, saved_as="float16")
+    tokens = random_tokens(8)
+    [model] = engine.models(folder, dtype="float16")
+    exact = reference.logits(folder, tokens)
+    error_of_transformers = np.abs(reference.logits(folder, tokens, "float16") - exact).mean()
+    assert np.abs(logits_of(model, tokens) - exact).mean() < 2 * error_of_transformers
+
+
+def test_the_pool_holds_no_unused_score_buffers(engine, tiny):
+    folder = tiny(num_attention_heads=16, head_dim=64, max_position_embeddings=4096)
+    [model] = engine.models(folder)
+    assert_close(logits_of(model, [1, 2]), reference.logits(folder, [1, 2]))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_longest_context_fits_in_shared_memory(engine, tiny, dtype):
+    folder = tiny(num_attention_heads=1, num_hidden_layers=1, max_position_embeddings=MAX_LENGTH)
+    [model] = engine.models(folder, dtype=dtype, max_length=MAX_LENGTH)
+    # Filling the cache would take an hour, so pretend. The emulated card's memory starts as zeros.
+    nodes = MAX_TREE_NODES - 2
+    full = SlotState(MAX_LENGTH - 1, np.full(nodes, -1, np.int32), np.zeros(nodes, np.int32))
+    engine.process.call((0, "__setattr__"), "_slots", [full])
+    first, second = logits_of(model, [1, 1], [-1, -1])
+    assert np.isfinite(first).all()
+    assert_close(first, second)

@@ -1,0 +1,104 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from flexspec import LLM
+from flexspec.system.build_record import read_build_record
+
+from .device.install import Card, environment
+from .support import child
+from .support.installation import install_from_git
+from .support.models import save_model
+from .support.process import Process, ThisProcess
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the engine tests on the real GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "engine_arch" in item.fixturenames:
+            item.add_marker("engine")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("engine"):
+        report.outcome, report.longrepr = "failed", "an engine test may not be skipped"
+    return report
+
+
+@pytest.fixture(scope="session")
+def engine_arch():
+    record = read_build_record()
+    if record is None:
+        pytest.fail("no engine is installed: run tests/run, or deselect with -m 'not engine'")
+    return record.archs[0]
+
+
+@pytest.fixture(scope="session")
+def engine_environment(request, engine_arch):
+    return dict(os.environ) if request.config.getoption("gpu") else environment(Card(engine_arch))
+
+
+@pytest.fixture
+def start_process():
+    processes = []
+
+    def start(environment):
+        processes.append(Process(environment))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.close()
+
+
+@pytest.fixture
+def engine(engine_environment, start_process):
+    return Backend("flexflow", start_process(engine_environment))
+
+
+@pytest.fixture(params=["torch", pytest.param("flexflow", marks=pytest.mark.engine)])
+def backend(request):
+    if request.param == "torch":
+        return Backend("torch", ThisProcess())
+    return request.getfixturevalue("engine")
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory, engine_arch):
+    return install_from_git(tmp_path_factory.mktemp("installed"), engine_arch)
+
+
+@dataclass
+class Backend:
+    name: str
+    process: object
+
+    def models(self, *folders, **options):
+        return self.process.make(child.open_models, self.name, *folders, **options)
+
+    def llm(self, model, dtype="float32", **options):
+        return self.process.make(LLM, model, backend=self.name, dtype=dtype, **options)[0]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **settings) is the folder of a generated model. Do not change it."""
+    folders = {}
+
+    def get(family="llama", **options):
+        key = repr((family, sorted(options.items())))
+        if key not in folders:
+            folders[key] = save_model(tmp_path_factory.mktemp(family), family, **options)
+        return folders[key]
+
+    return get

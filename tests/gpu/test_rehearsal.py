@@ -1,0 +1,24 @@
+"""The GPU check itself, on the emulated device, so that it works when a card is at hand."""
+
+import sys
+
+import pytest
+
+from tests.support.process import CHECKOUT, succeed
+
+from .__main__ import INPUTS
+
+
+@pytest.mark.emulated
+@pytest.mark.network
+def test_every_stage_runs_without_a_network(engine_environment):
+    check = [sys.executable, "-m", "tests.gpu"]
+    succeed(*check, "prepare", cwd=CHECKOUT)
+    assert sum(file.stat().st_size for file in INPUTS.iterdir()) < 60 * 2**20
+
+    offline = engine_environment | {"PIP_NO_INDEX": "1", "HF_HUB_OFFLINE": "1"}
+    options = ["--only", "level_by_level", "--shape", "tiny"]
+    output = succeed(*check, *options, cwd=CHECKOUT, env=offline).stdout
+    assert "2 passed" in output
+    assert "Emulated GPU" in output
+    assert "== time: done" in output

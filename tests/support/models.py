@@ -1,0 +1,88 @@
+"""Tiny models, made on the spot."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 320
+# Large weights make the text varied, and make a wrong mask or position visible in the logits.
+TINY = dict(
+    vocab_size=VOCAB,
+    hidden_size=128,
+    intermediate_size=192,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    max_position_embeddings=256,
+    initializer_range=0.1,
+    bos_token_id=None,
+    eos_token_id=None,
+    pad_token_id=None,
+)
+FAMILY_SETTINGS = {
+    "opt": dict(ffn_dim=192, word_embed_proj_dim=128, init_std=0.1),
+    "gemma": dict(head_dim=64),
+    "qwen3": dict(head_dim=64),
+}
+
+
+def byte_tokenizer():
+    """Ids 0 to 255 are bytes. The model's other ids have no text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def save_model(folder, family="llama", seed=0, noise=0.0, saved_as="float32", **config):
+    """With `noise`, it is a partly wrong drafter for the model of the same seed."""
+    settings = TINY | FAMILY_SETTINGS.get(family, {}) | config
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start as all ones, which would hide a mix-up
+                parameter += 0.1 * torch.randn_like(parameter)
+        for parameter in model.parameters():
+            parameter += noise * parameter.std() * torch.randn_like(parameter)
+    model.to(getattr(torch, saved_as)).save_pretrained(folder)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def save_zeros(folder, **config):
+    """A LLaMA of any size in a sparse file, which takes no time and no disk."""
+    config = transformers.LlamaConfig(**config)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = dict(dtype="F16", shape=tensor.shape, data_offsets=[start, end])
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.truncate(file.tell() + end)
+    return folder
+
+
+def edited_copy(source, destination, tensors=None, **files):
+    """A copy of a model. `tensors` edits them in place; config={...} updates config.json."""
+    shutil.copytree(source, destination)
+    if tensors:
+        weights = load_file(source / "model.safetensors")
+        tensors(weights)
+        save_file(weights, destination / "model.safetensors", {"format": "pt"})
+    for name, changes in files.items():
+        file = destination / f"{name}.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return destination

@@ -1,0 +1,84 @@
+"""Legion starts once per process, so each engine test gets a process of its own."""
+
+import functools
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+class Process:
+    def __init__(self, environment):
+        self._connection, theirs = multiprocessing.Pipe()
+        self._stdout, self._stderr = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.child", str(theirs.fileno())],
+            cwd=CHECKOUT,
+            env=environment,
+            pass_fds=[theirs.fileno()],
+            stdout=self._stdout,
+            stderr=self._stderr,
+        )
+        theirs.close()
+
+    def call(self, function, *arguments, hold=False, **options):
+        self._connection.send((function, arguments, options, hold))
+        try:
+            succeeded, result = self._connection.recv()
+        except EOFError:
+            raise AssertionError(f"the engine's process died:\n{_read(self._stderr)}") from None
+        if not succeeded:
+            raise result
+        return result
+
+    def make(self, function, *arguments, **options):
+        """Proxies for what `function` returns, which stays in the child."""
+        return [_Proxy(self, i) for i in self.call(function, *arguments, hold=True, **options)]
+
+    def close(self):
+        """Every test also shows that the engine is silent and shuts down cleanly."""
+        self._connection.close()
+        try:
+            status = self._child.wait(timeout=60)
+        finally:
+            self._child.kill()
+        with self._stdout, self._stderr:
+            assert (status, _read(self._stdout)) == (0, ""), _read(self._stderr)
+
+
+class ThisProcess:
+    """The same interface, for the torch backend."""
+
+    def call(self, function, *arguments, **options):
+        return function(*arguments, **options)
+
+    def make(self, function, *arguments, **options):
+        result = function(*arguments, **options)
+        return result if isinstance(result, list) else [result]
+
+
+class _Proxy:
+    def __init__(self, process, index):
+        self._process, self._index = process, index
+
+    def __getattr__(self, method):
+        return functools.partial(self._process.call, (self._index, method))
+
+
+def _read(file):
+    file.seek(0)
+    return file.read().decode(errors="replace")[-3000:]
+
+
+def run(*command, timeout=600, **options):
+    command = [str(part) for part in command]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def succeed(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done

@@ -1,0 +1,62 @@
+"""What plain transformers gives. Nothing here uses flexspec."""
+
+import functools
+
+import numpy as np
+import torch
+import transformers
+
+
+@functools.lru_cache(maxsize=4)
+def network(model, dtype="float32"):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+@torch.inference_mode()
+def logits(model, tokens, dtype="float32"):
+    return network(model, dtype)(torch.tensor([list(tokens)])).logits[0].float().numpy()
+
+
+def greedy(model, prompt, count, **options):
+    ids = torch.tensor([list(prompt)])
+    output = network(model).generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count, **options
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def speculation(draft, prompt, output, widths):
+    """The tokens that each step should yield, and how many steps should take a side branch.
+
+    A token is accepted if it ranks within its depth's width for the drafter, given the true text.
+    """
+    rows = logits(draft, [*prompt, *output])[len(prompt) - 1 :]
+    ranks = [int((row > row[token]).sum()) for row, token in zip(rows, output, strict=False)]
+    counts, side_branches, done = [], 0, 1
+    while done < len(output):
+        window = ranks[done:-1]
+        hits = [rank < width for rank, width in zip(window, widths, strict=False)]
+        accepted = [*hits, False].index(False)
+        side_branches += any(window[:accepted])
+        counts.append(accepted + 1)
+        done += accepted + 1
+    return counts, side_branches
+
+
+def path_to(node, tokens, parents):
+    return [*path_to(parents[node], tokens, parents), tokens[node]] if node >= 0 else []
+
+
+def tree_logits(model, committed, tokens, parents):
+    paths = [[*committed, *path_to(node, tokens, parents)] for node in range(len(tokens))]
+    return np.stack([logits(model, path)[-1] for path in paths])
+
+
+def shortfalls(model, prompt, output):
+    """How far each output token's fp32 logit lies below the best, given the text before it."""
+    rows = logits(model, [*prompt, *output])[len(prompt) - 1 : -1]
+    return rows.max(axis=1) - rows[np.arange(len(output)), output]
+
+
+def random_tokens(count, vocab=320, seed=0):
+    return np.random.default_rng(seed).integers(vocab, size=count).tolist()
