@@ -25,6 +25,7 @@ class LLM:
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
         settings = parse(LoadOptions, {"model": model, "draft": draft, **options})
         self._checkpoint = Checkpoint(settings.model)
+        self._tokenizer = self._checkpoint.tokenizer
         checkpoints = [self._checkpoint, *([Checkpoint(settings.draft)] if settings.draft else [])]
         context = self._checkpoint.context
         if settings.max_length and context and settings.max_length > context:
@@ -38,7 +39,7 @@ class LLM:
         self.max_length: int = self._loaded.max_length
 
     @overload
-    def generate(self, prompt: Prompt, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Any) -> Result: ...
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Result]: ...
     def generate(self, prompt: Any, **options: Any) -> Result | list[Result]:
@@ -88,9 +89,8 @@ class LLM:
 
         ids = [token for each in passes for token in each.tokens]
         counts = [len(step.tokens) for step in passes[1:]]
-        tokenizer = self._checkpoint.tokenizer
         return Result(
-            text=tokenizer.continuation(prompt, ids) if tokenizer else "",
+            text=self._tokenizer.continuation(prompt, ids) if self._tokenizer else "",
             token_ids=ids,
             prompt_token_ids=prompt,
             finish_reason=stopping.reason(ids) or "length",
@@ -122,7 +122,7 @@ _kept_lock = threading.Lock()
 
 
 @overload
-def generate(prompt: Prompt, model: Any = None, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+def generate(prompt: Prompt, model: Any = None, **options: Any) -> Result: ...
 @overload
 def generate(prompt: Sequence[Prompt], model: Any = None, **options: Any) -> list[Result]: ...
 def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Result]:

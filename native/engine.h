@@ -54,6 +54,7 @@ struct Readback {
 };
 
 void start(Limits const& limits);
+// For the end of the process: calls from other threads never return after it.
 void stop();
 
 // A model is added, given each weight once, prepared, and then run. It cannot be unloaded.

@@ -1,10 +1,12 @@
 #include "runtime.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 #include <condition_variable>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <queue>
 #include <thread>
 #include <utility>
@@ -14,6 +16,8 @@
 
 namespace flexspec {
 namespace {
+
+constexpr char kCoreMap[] = "REALM_SYNTHETIC_CORE_MAP";
 
 // Realm takes over these signals when it starts, or resets them when it stops.
 class SavedSignals {
@@ -51,6 +55,8 @@ std::vector<std::string> legion_flags(int gpu, int pool_mib) {
       {"-ll:zsize", "16"},
       {"-ll:ib_fsize", "0"},
       {"-ll:ib_zsize", "0"},
+      // Legion would set aside 1% of each pool for futures, which live only on the host.
+      {"-lg:eager_alloc_percentage_override", "gpu_fb_mem=0,system_mem=50"},
       {"-logfile", "stderr"},
       {"-level", "5"}};  // errors only
   std::vector<std::string> flags{"flexspec"};
@@ -94,7 +100,11 @@ class RuntimeThread {
 
     register_tasks();
     Legion::Runtime::add_registration_callback(FlexFlow::FFMapper::update_mappers);
+    // With a map of the real cores, Realm would reserve four for its idle CPU processors and pin
+    // the threads that do the work to the rest. An empty map pins nothing.
+    bool const map_is_ours = !getenv(kCoreMap) && !setenv(kCoreMap, "", 0);
     Legion::Runtime::start(flags_.size(), argv.data(), /*background=*/true);
+    if (map_is_ours) unsetenv(kCoreMap);
     Legion::Runtime* runtime = Legion::Runtime::get_runtime();
     Legion::Context context = runtime->begin_implicit_task(FlexFlow::TOP_LEVEL_TASK_ID, 0,
                                                            Legion::Processor::LOC_PROC, "flexspec");
@@ -114,6 +124,7 @@ std::mutex state_mutex;
 bool started = false;
 // Never destroyed: a process that exits without stop_runtime must not wait for the thread.
 RuntimeThread* running = nullptr;
+std::optional<std::thread::id> stopped_by;
 
 }  // namespace
 
@@ -130,11 +141,17 @@ void stop_runtime() {
   std::lock_guard lock(state_mutex);
   if (!running) return;
   SavedSignals restore_afterwards;
+  stopped_by = std::this_thread::get_id();
   std::exchange(running, nullptr)->join();
 }
 
 void in_runtime(std::function<void()> const& work) {
-  std::lock_guard lock(state_mutex);
+  std::unique_lock lock(state_mutex);
+  if (stopped_by && stopped_by != std::this_thread::get_id()) {
+    // The process is ending. A background thread that returned to Python now would abort it.
+    lock.unlock();
+    for (;;) pause();
+  }
   if (!running) throw std::logic_error("the engine is not running");
   running->submit(std::packaged_task<void()>(work)).get();
 }

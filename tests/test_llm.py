@@ -224,7 +224,9 @@ def test_generate_keeps_its_models_until_they_change(tiny, tmp_path, monkeypatch
     def generate(count):
         return flexspec.generate(PROMPT, model=folder, backend="torch", max_new_tokens=count)
 
-    assert generate(6).token_ids[:3] == generate(3).token_ids
+    longer = generate(6).token_ids
+    (folder / "results.json").write_text("{}")
+    assert generate(3).token_ids == longer[:3]
     assert len(loads) == 1
     reference.network(tiny(seed=1)).save_pretrained(folder)
     assert generate(6).token_ids == reference.greedy(tiny(seed=1), PROMPT, 6)

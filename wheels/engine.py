@@ -14,6 +14,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+from flexspec.system import build_record
 from flexspec.system.build_record import RECORD_NAME, BuildRecord
 
 from . import host, source
@@ -51,10 +52,13 @@ class EngineBuild:
             if name != "bindings.cc"
         }
         self.work = cache_root() / "work" / toolchain
-        self.product = cache_root() / "engines" / key_of(toolchain, variant.archs, self._project)
+        recipe = [Path(file).read_bytes() for file in (__file__, build_record.__file__)]
+        key = key_of(toolchain, variant.archs, self._project, recipe)
+        self.product = cache_root() / "engines" / key
 
     def check(self) -> None:
         """Find what would stop the build, before pip downloads a compiler for it."""
+        host.require_python_headers()
         if self.settings.flexflow_source:
             source.verify(self.settings.flexflow_source)
         if self.product.is_dir():
@@ -80,11 +84,14 @@ class EngineBuild:
         return self.product
 
     def _compile(self, lock: int) -> None:
-        upstream = source.patched_files(source.fetch(self.settings.flexflow_source))
+        archive = source.fetch(self.settings.flexflow_source)
         self.variant.toolkit.compiler.install()
         self.variant.toolkit.cublas.install()
-        write_tree(self.work / "flexflow", upstream)
         write_tree(self.work / "project", self._project)
+        # From the copy, which is what the key describes even if the checkout changes meanwhile.
+        patches = source.patches(self.work / "project")
+        upstream = source.patched_files(archive, patches)
+        write_tree(self.work / "flexflow", upstream)
 
         jobs = self.settings.jobs or host.count_jobs()
         _announce(f"compiling the engine for {self.variant.label} with {jobs} jobs (minutes)")
@@ -98,7 +105,7 @@ class EngineBuild:
 
         with publishing(self.product) as folder:
             notices = {f"licenses/{name}": upstream[path] for name, path in _LICENCES.items()}
-            record = json.dumps(asdict(self._record()), indent=2).encode()
+            record = json.dumps(asdict(self._record(patches)), indent=2).encode()
             write_tree(folder, {RECORD_NAME: record, **notices})
             shutil.copy(objects / LIBRARY, folder)
 
@@ -121,14 +128,14 @@ class EngineBuild:
             "FF_SOURCE_DIR": self.work / "flexflow",
         }
 
-    def _record(self) -> BuildRecord:
+    def _record(self, patches: list[Path]) -> BuildRecord:
         return BuildRecord(
             archs=list(self.variant.archs),
             cuda_version=self.variant.toolkit.version,
             compiler=self.compiler.version,
             flexflow_version=PIN.version,
             flexflow_sha256=PIN.sha256,
-            patches=[patch.stem for patch in source.patches()],
+            patches=[patch.stem for patch in patches],
         )
 
     def _run(self, command: list[str], lock: int) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,15 @@ def find_compiler() -> Compiler:
         raise BuildError(f"{tried.stderr}\n{path} is not a C++17 compiler. {fix}\n{CPU_ROUTE}")
     banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
     return Compiler(path, banner.stdout.partition("\n")[0])
+
+
+def require_python_headers() -> None:
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        raise BuildError(
+            f"Python's headers are missing. Install them (apt install python{version}-dev)."
+            f"\n{CPU_ROUTE}"
+        )
 
 
 def require_disk(folder: Path, needed: int, fix: str) -> None:

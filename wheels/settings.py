@@ -37,6 +37,8 @@ def parse_settings(given: ConfigSettings) -> Settings:
     ours: dict[str, str] = {}
     passed_on = {}
     for name, value in (given or {}).items():
+        if "FF_CUDA_ARCH" in f"{name}{value}":
+            raise BuildError("give the arch as in --config-settings=cuda_arch=89, not to CMake.")
         if name.startswith(_PASSED_ON):
             passed_on[name] = value
         elif name not in NAMES:

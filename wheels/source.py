@@ -34,8 +34,8 @@ class Pin:
 PIN = Pin(**tomllib.loads((THIRD_PARTY / "pin.toml").read_text()))
 
 
-def patches() -> list[Path]:
-    return sorted((THIRD_PARTY / "patches").glob("*.patch"))
+def patches(project: Path = CHECKOUT) -> list[Path]:
+    return sorted((project / THIRD_PARTY.relative_to(CHECKOUT) / "patches").glob("*.patch"))
 
 
 def verify(archive: Path, fix: str = "Download it again.") -> Path:
@@ -65,7 +65,7 @@ def fetch(local: Path | None) -> Path:
     return verify(folder / PIN.file_name, f"Delete {folder} and build again.")
 
 
-def patched_files(archive: Path) -> dict[str, bytes]:
+def patched_files(archive: Path, patch_files: list[Path]) -> dict[str, bytes]:
     """The files that the build needs, by their path below the archive's root."""
     import patch_ng
 
@@ -77,7 +77,7 @@ def patched_files(archive: Path) -> dict[str, bytes]:
                 files[name] = content.read()
     with tempfile.TemporaryDirectory() as scratch:
         write_tree(Path(scratch), files)
-        for patch in patches():
+        for patch in patch_files:
             parsed = patch_ng.fromfile(str(patch))
             if not parsed or not parsed.apply(root=scratch):
                 raise BuildError(f"{patch.name} does not apply to FlexFlow {PIN.version}.")
@@ -105,7 +105,7 @@ def _download(destination: Path) -> None:
     from unearth import PackageFinder
 
     offline = "".join(pip_setting("no-index")).lower() in ("1", "true", "yes", "on")
-    default = [PackageFinder.DEFAULT_INDEX_URL]
+    default = [each["url"] for each in PackageFinder().sources]
     indexes = (pip_setting("index-url") or default) + pip_setting("extra-index-url")
     if certificates := pip_setting("cert"):
         os.environ.setdefault("SSL_CERT_FILE", " ".join(certificates))

@@ -22,7 +22,11 @@ class Checkpoint:
             raise ModelError(f"{name} has no config.json, so it is not a Hugging Face model")
         self.config = self._read_json("config.json")
         self.eos_token_ids = self._eos_token_ids()
-        self.tokenizer: Tokenizer | None = load_tokenizer(self.folder)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """Read on first use, since a drafter's is never needed."""
+        return load_tokenizer(self.folder)
 
     @property
     def context(self) -> int | None:

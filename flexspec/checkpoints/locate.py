@@ -5,6 +5,14 @@ from pathlib import Path
 
 from ..errors import ModelError
 
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.*",
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+)
+
 
 def local_folder(name: str) -> Path | None:
     """The folder that `name` means, or None if it is a hub id."""
@@ -26,7 +34,7 @@ def fingerprint(name: str) -> object:
     folder = local_folder(name)
     if folder is None:
         return name
-    files = (file for file in folder.iterdir() if file.suffix in (".json", ".safetensors", ".bin"))
+    files = (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
     stats = {file.name: file.stat() for file in files if file.is_file()}
     return folder, {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 

@@ -54,7 +54,8 @@ def _picks(target: Model, scores: Scores, rows: list[int]) -> list[int]:
     if not np.isfinite(scores.logprobs[rows, 0]).all():
         raise ModelError(
             f"{target.name} gave logits that are not finite. If it overflows in half precision, "
-            "use dtype 'float32'; otherwise its weights are damaged."
+            "use dtype 'float32' (on FlexFlow, in a new process). If not, its weights are "
+            "damaged."
         )
     picks: list[int] = scores.ids[rows, 0].tolist()
     return picks

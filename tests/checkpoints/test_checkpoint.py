@@ -43,7 +43,12 @@ def test_a_file_or_a_folder_that_is_not_a_model(folder):
 def test_a_damaged_file_is_an_error(folder, name, content):
     (folder / name).write_text(content)
     with pytest.raises(ModelError, match=name.removesuffix(".json")):
-        Checkpoint(str(folder))
+        LLM(folder, backend="torch")
+
+
+def test_a_drafters_tokenizer_is_never_read(tiny, folder):
+    (folder / "tokenizer.json").write_text("damaged")
+    assert LLM(tiny(), folder, backend="torch").generate("a", max_new_tokens=10).stats.tau == 9
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -16,7 +16,7 @@ BUILD = """
 import sys
 from wheels import engine, settings, source, variant
 source.fetch = lambda local: None
-source.patched_files = lambda archive: dict.fromkeys(engine._LICENCES.values(), b"licence")
+source.patched_files = lambda *_: dict.fromkeys(engine._LICENCES.values(), b"licence")
 chosen = settings.parse_settings({"cuda_arch": sys.argv[1]})
 print(engine.EngineBuild(variant.choose_variant(chosen), chosen).build())
 """

@@ -59,11 +59,10 @@ def test_without_an_index_the_error_names_the_offline_route(archive, monkeypatch
     assert source.fetch(archive) == archive
 
 
-def test_a_patch_applies_or_names_itself(archive, tmp_path, monkeypatch):
+def test_a_patch_applies_or_names_itself(archive, tmp_path):
     patch = tmp_path / "01-digits.patch"
-    monkeypatch.setattr(source, "patches", lambda: [patch])
     patch.write_text(PATCH.format("two"))
-    assert source.patched_files(archive) == {"src/file.cc": b"one\n2\n"}
+    assert source.patched_files(archive, [patch]) == {"src/file.cc": b"one\n2\n"}
     patch.write_text(PATCH.format("three"))
     with pytest.raises(BuildError, match=r"01-digits\.patch does not apply"):
-        source.patched_files(archive)
+        source.patched_files(archive, [patch])

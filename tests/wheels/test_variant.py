@@ -92,6 +92,7 @@ def test_detection_through_nvml():
         (dict(cuda_arch="native"), "cannot detect the GPU: there is no NVIDIA driver"),
         ({"cuda-arch": "89"}, "Did you mean cuda_arch?"),
         (dict(CUDA_ARCH="89"), "Did you mean cuda_arch?"),
+        ({"cmake.define.FF_CUDA_ARCH": "89"}, "--config-settings=cuda_arch=89"),
         (dict(cuda="11"), "cuda must be 12 or 13"),
         (dict(cuda=["12", "13"]), "more than once"),
         (dict(cuda_arch="89", cuda="12"), "CUDA 12 needs a local toolkit"),
@@ -116,6 +117,11 @@ def test_a_broken_driver_is_not_taken_for_no_gpu(machine):
 def test_a_bad_compiler(monkeypatch, compiler, message):
     monkeypatch.setenv("CXX", compiler)
     assert message in refusal(cuda_arch="89")
+
+
+def test_missing_python_headers(monkeypatch, tmp_path):
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    assert "Python's headers are missing" in refusal(cuda_arch="89")
 
 
 def test_too_little_disk(monkeypatch):

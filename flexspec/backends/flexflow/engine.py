@@ -110,7 +110,8 @@ def _residents_for(job: Job, engine: Engine) -> list[Resident]:
     for checkpoint in job.checkpoints:
         identities = [resident.identity for resident in free]
         if checkpoint.identity not in identities:
-            raise refuse(checkpoint.name)
+            changed = any(resident.name == checkpoint.name for resident in free)
+            raise refuse(checkpoint.name + (" with its changed files" if changed else ""))
         chosen.append(free.pop(identities.index(checkpoint.identity)))
     return chosen
 

@@ -44,8 +44,8 @@ def _rope(config: Config) -> dict[str, Any]:
 
 
 def _positive(values: Config, key: str, kind: type, default: float | None = None) -> Any:
-    value = default if values.get(key) is None else values[key]
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < 2**31:
+    value: Any = default if values.get(key) is None else values[key]
+    if type(value) not in (int, kind) or not 0 < value < 2**31:
         raise ValueError(f"{key} is {value!r} in config.json")
     return kind(value)
 

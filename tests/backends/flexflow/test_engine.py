@@ -120,6 +120,29 @@ def test_ctrl_c_ends_the_command_without_a_traceback(engine_environment, tiny):
     assert (process.returncode, stdout, stderr) == (130, b"", b"flexspec: interrupted\n")
 
 
+def test_the_process_can_end_while_a_daemon_thread_generates(python):
+    script = """
+        def work():
+            while True:
+                generate(max_new_tokens=200)
+
+        generate()
+        threading.Thread(target=work, daemon=True).start()
+        threading.Event().wait(0.2)
+    """
+    assert [python(script).returncode for _ in range(4)] == [0] * 4
+
+
+def test_the_engine_pins_no_thread(python):
+    done = python("""
+        before = os.sched_getaffinity(0)
+        generate()
+        tasks = map(int, os.listdir("/proc/self/task"))
+        print(all(os.sched_getaffinity(task) == before for task in tasks))
+    """)
+    assert done.stdout == "True\n"
+
+
 def test_the_users_signal_handlers_survive(python):
     done = python("""
         signal.signal(signal.SIGUSR1, lambda *_: print("handled"))

@@ -1,4 +1,6 @@
 // cuBLAS. Where a call lets cuBLAS give up precision, this one does, so that tests notice.
+#include <pthread.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -53,6 +55,21 @@ float dot(float const* a, float const* b, int count, Precision precision) {
   return total;
 }
 
+// The real library loads modules and runs heuristics on its caller's stack.
+void require_stack() {
+  static thread_local char const* const bottom = [] {
+    pthread_attr_t attributes;
+    void* address;
+    size_t bytes;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_getstack(&attributes, &address, &bytes);
+    pthread_attr_destroy(&attributes);
+    return static_cast<char const*>(address);
+  }();
+  if (static_cast<char const*>(__builtin_frame_address(0)) - bottom < 1 << 20)
+    fail("cublasGemmEx", "called with less than 1 MiB of stack left");
+}
+
 // C = alpha * A^T B + beta * C, column-major.
 template <class T>
 void gemm(int m, int n, int k, float alpha, void const* a, size_t lda, void const* b, size_t ldb,
@@ -94,6 +111,7 @@ API cublasGemmEx(void*, Operation a_operation, Operation b_operation, int m, int
                      (compute == kComputeHalf || compute == kComputeFloat) &&
                      (algorithm == kDefaultAlgorithm || algorithm == kDefaultTensorOp);
   if (!known) fail("cublasGemmEx", "not implemented for these types, layouts or algorithm");
+  require_stack();
   Precision const precision{algorithm == kDefaultTensorOp, compute == kComputeHalf};
   auto scalar = [&](void const* value) {
     return precision.half_sums ? float(*static_cast<Half const*>(value))

@@ -81,20 +81,20 @@ API cuDeviceGetAttribute(int* value, Attribute attribute, int) {
       return answer(value, 10'000'000);
     case kMemoryBusWidth:
       return answer(value, 256);
-    case kHostNuma:
-      return answer(value, -1);
     case kMultiprocessors:
     case kUnifiedAddressing:
     case kHostPointerForRegistered:
-      return answer(value, 1);
-    case kPciBus:
-    case kPciDevice:
-    case kPciDomain:
+    // A data-centre card has all of these, and they tempt Realm down other routes.
     case kPageableAccess:
     case kVirtualMemory:
     case kRdmaWithVirtualMemory:
     case kRdma:
     case kFabricHandles:
+      return answer(value, 1);
+    case kPciBus:
+    case kPciDevice:
+    case kPciDomain:
+    case kHostNuma:
       return answer(value, 0);
   }
   fail("cuDeviceGetAttribute", ("not implemented: " + std::to_string(attribute)).c_str());
@@ -132,7 +132,8 @@ API cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) {
   return allocation_at(uint64_t(host)).holds(uint64_t(host), 1) ? answer(device, host)
                                                                 : kInvalidValue;
 }
-SUCCEEDS(cuIpcGetMemHandle)
+SUCCEEDS(cuMemAdvise)
+SUCCEEDS(cuMemAdvise_v2)
 
 API cuEventCreate(void** event, unsigned) { return new_handle(event); }
 API cuEventDestroy_v2(void* event) { return delete_handle(event); }
