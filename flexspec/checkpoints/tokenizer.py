@@ -1,5 +1,6 @@
 """Tokenizers, without importing transformers or torch where a tokenizer.json exists."""
 
+import json
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,7 +34,9 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     older_files = any((folder / name).is_file() for name in ("vocab.json", "tokenizer.model"))
     try:
         if file.is_file():
-            return Tokenizer(tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig")))
+            content = file.read_bytes()
+            text = content.decode(json.detect_encoding(content))
+            return Tokenizer(tokenizers.Tokenizer.from_str(text))
         if older_files and find_spec("transformers"):
             from transformers import AutoTokenizer
 

@@ -26,6 +26,7 @@ TINY = dict(
 FAMILY_SETTINGS = {
     "opt": dict(ffn_dim=192, word_embed_proj_dim=128, init_std=0.1),
     "gemma": dict(head_dim=64),
+    "phi": dict(initializer_range=0.2),
     "qwen3": dict(head_dim=64),
 }
 

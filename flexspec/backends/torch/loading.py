@@ -1,7 +1,8 @@
+import copy
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ...checkpoints import Checkpoint
 from ...errors import BackendError, ModelError, OptionError
@@ -65,7 +66,7 @@ def _config(checkpoint: Checkpoint) -> Any:
             f"{', '.join(MODEL_TYPES)}"
         )
     try:
-        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return AutoConfig.for_model(**copy.deepcopy(checkpoint.config))
     except Exception as error:  # its validators share no base class
         raise ModelError(f"{checkpoint.name}: config.json is not valid: {error}") from error
 
@@ -85,6 +86,7 @@ def _network(checkpoint: Checkpoint, config: Any, dtype: str) -> Any:
         network, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             config=config,
+            generation_config=GenerationConfig(),  # unused, so it need not be read
             dtype=dtype,
             trust_remote_code=False,
             output_loading_info=True,

@@ -13,7 +13,8 @@ from tests.test_llm import PROMPT, assert_speculates
 
 @pytest.mark.parametrize("family", MODEL_TYPES)
 def test_every_family_in_every_mode(tiny, family):
-    target, draft = tiny(family), tiny(family, noise=0.08)
+    # With a tied head, a random model only repeats its last token.
+    target, draft = (tiny(family, noise=each, tie_word_embeddings=False) for each in (0, 0.04))
     llm = LLM(target, draft, backend="torch", dtype="float32")
     assert_speculates(llm, target, draft, PROMPT, 48, dict(mode="incr"), ())
     sequence = assert_speculates(llm, target, draft, PROMPT, 48, dict(gamma=4), (1, 1, 1, 1))
