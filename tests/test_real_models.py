@@ -1,6 +1,7 @@
 """Published models, through the command that pip installed into an environment without torch."""
 
 import json
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -42,7 +43,7 @@ def on_engine(installed, engine_environment, tmp_path):
         )
         origin, *results = json.loads(done.stdout)
         assert not origin.startswith(str(CHECKOUT / "flexspec"))
-        assert done.stderr.count(f"Loading {TARGET}:   0%") == 1
+        assert len(re.findall(rf"Loading {TARGET}:.*\| 0/", done.stderr)) == 1
         return results
 
     return generate
@@ -69,16 +70,22 @@ def test_smollm2_in_float16_differs_only_at_near_ties(on_engine):
 
 
 @pytest.mark.parametrize(
-    ("target", "draft"), [(TARGET, DRAFT), ("openai-community/gpt2", "distilbert/distilgpt2")]
+    ("target", "draft", "prompt"),
+    [
+        (TARGET, DRAFT, PROMPT),
+        # After PROMPT, GPT-2 repeats one sentence, and no drafter needs a side branch for that.
+        ("openai-community/gpt2", "distilbert/distilgpt2", "The printing press changed Europe by"),
+    ],
+    ids=["smollm2", "gpt2"],
 )
-def test_on_torch(target, draft):
+def test_on_torch(target, draft, prompt):
     tokenizer = AutoTokenizer.from_pretrained(target)
     llm = LLM(target, draft, backend="torch", dtype="float32")
     results = {
-        mode: assert_speculates(llm, target, draft, PROMPT, COUNT, dict(mode=mode), widths)
+        mode: assert_speculates(llm, target, draft, prompt, COUNT, dict(mode=mode), widths)
         for mode, widths in MODES.items()
     }
-    assert results["incr"].prompt_token_ids == tokenizer(PROMPT).input_ids
+    assert results["incr"].prompt_token_ids == tokenizer(prompt).input_ids
     assert results["incr"].text == tokenizer.decode(results["incr"].token_ids)
     assert min(results[mode].stats.tau for mode in ("sequence", "tree")) > 2
     assert results["tree"].stats.side_branches > 0
