@@ -121,7 +121,6 @@ class RuntimeThread {
 };
 
 std::mutex state_mutex;
-bool started = false;
 // Never destroyed: a process that exits without stop_runtime must not wait for the thread.
 RuntimeThread* running = nullptr;
 std::optional<std::thread::id> stopped_by;
@@ -130,8 +129,7 @@ std::optional<std::thread::id> stopped_by;
 
 void start_runtime(int gpu, int pool_mib) {
   std::lock_guard lock(state_mutex);
-  if (started) throw std::logic_error("Legion starts only once in a process");
-  started = true;
+  if (running || stopped_by) throw std::logic_error("Legion starts only once in a process");
   SavedSignals restore_afterwards;
   running = new RuntimeThread(gpu, pool_mib);
   running->submit(std::packaged_task<void()>([] {})).get();

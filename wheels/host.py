@@ -64,7 +64,7 @@ def count_jobs() -> int:
     cpu = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
     if len(cpu) == 2:
         cores = min(cores, -(-cpu[0] // cpu[1]))
-    memory = min(memory, *_cgroup("memory.max"), *_cgroup("memory/memory.limit_in_bytes"), memory)
+    memory = min([memory, *_cgroup("memory.max"), *_cgroup("memory/memory.limit_in_bytes")])
     return max(1, min(cores, memory // _BYTES_PER_JOB))
 
 

@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 from flexspec.system.arch import serves
+from wheels.cache import key_of
 
 from .ptx import UnsupportedError, parse_kernel
-from .tools import build_library, cuobjdump, digest, output_of
+from .tools import build_library, cuobjdump, output_of
 from .translate import translate
 
 
@@ -42,7 +43,7 @@ def main(library, name, output):
         file, link = Path(scratch, "kernel.cc"), Path(scratch, "link")
         file.write_text(source)
         # Keyed by content, so that a rebuilt engine pays only for the kernels that changed.
-        link.symlink_to(build_library(cache / "kernels" / f"{digest(source)}.so", "-w", file))
+        link.symlink_to(build_library(cache / "kernels" / f"{key_of(source)}.so", "-w", file))
         link.replace(output)
 
 

@@ -5,7 +5,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .tools import SOURCES, build_library, cache, find
+from wheels.source import CHECKOUT
+
+from .tools import SOURCES, build_library, cache, compiler
 
 LIBRARIES = {
     "libcuda.so.1": ["driver.cc", "runtime.cc", "blas.cc", "memory.cc", "kernels.cc"],
@@ -35,6 +37,6 @@ def environment(card):
         # What the card needs to translate a kernel, whatever the command does to its PATH.
         "EMULATED_CACHE": str(cache()),
         "EMULATED_PYTHON": sys.executable,
-        "EMULATED_CHECKOUT": str(Path(__file__).resolve().parents[2]),
-        "EMULATED_TOOLS": str(Path(find("g++", "install g++ 12 or newer")).parent),
+        "EMULATED_CHECKOUT": str(CHECKOUT),
+        "EMULATED_TOOLS": str(Path(compiler()).parent),
     }

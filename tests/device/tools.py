@@ -1,7 +1,6 @@
 """The compiler, cuobjdump and the cache of what they made."""
 
 import functools
-import hashlib
 import os
 import platform
 import shutil
@@ -11,7 +10,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from wheels.cache import cache_root
+from wheels.cache import cache_root, key_of
 
 SOURCES = Path(__file__).parent / "card"
 # Exact arithmetic needs fused multiply-add only where the PTX asks for it.
@@ -34,6 +33,10 @@ def find(name, fix):
     return shutil.which(name, path=SEARCH_PATH) or sys.exit(f"no {name} found: {fix}")
 
 
+def compiler():
+    return find("g++", "install g++ 12 or newer")
+
+
 def cuobjdump(*arguments):
     try:
         files = metadata.files("nvidia-cuda-cuobjdump")
@@ -50,10 +53,6 @@ def output_of(*command):
     ).stdout
 
 
-def digest(*texts):
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:20]
-
-
 @functools.cache
 def cache():
     """A folder for this version of the device on this kind of processor."""
@@ -62,7 +61,7 @@ def cache():
     sources = [file.read_text() for file in sorted(files) if not file.name.startswith("test_")]
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return cache_root() / "device" / digest(platform.machine(), features, *sources)
+    return cache_root() / "device" / key_of(platform.machine(), features, *sources)
 
 
 def build_library(output, *arguments):
@@ -71,7 +70,6 @@ def build_library(output, *arguments):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
             built = Path(scratch) / output.name
-            compiler = find("g++", "install g++ 12 or newer")
-            output_of(compiler, *FLAGS, f"-I{SOURCES}", *arguments, "-o", built)
+            output_of(compiler(), *FLAGS, f"-I{SOURCES}", *arguments, "-o", built)
             built.replace(output)
     return output

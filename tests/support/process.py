@@ -5,9 +5,8 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+from wheels.source import CHECKOUT
 
 
 class Process:
