@@ -2,19 +2,25 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..checkpoints import Checkpoint
 from .seam import Model
+
+DEFAULT_SLOTS = 8
 
 
 @dataclass(frozen=True)
 class Job:
     checkpoints: list[Checkpoint]
-    """The target, then its drafter."""
+    """The target, then its drafters."""
     dtype: str = "auto"
     device: str = "auto"
     max_length: int | None = None
-    slots: int = 1
+    slots: int | None = 1
+    """Requests that run at once. None leaves it to the backend, up to DEFAULT_SLOTS."""
+    quantization_config: Any = None
+    """For the target: one of transformers' quantisation configs, or its dictionary."""
 
     @property
     def gpu_index(self) -> int:
@@ -26,5 +32,6 @@ class Loaded:
     models: list[Model]
     max_length: int
     """Of prompt and output together."""
+    slots: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held by whoever uses the models' slots."""

@@ -7,6 +7,7 @@ order in which they were added.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 MAX_TREE_NODES = 512
 
 Integers = NDArray[np.int32]
+Tokens = Sequence[int] | Integers
 
 
 def _no_nodes() -> Integers:
@@ -26,7 +28,7 @@ class Extension:
     """New nodes for one slot."""
 
     slot: int
-    tokens: Sequence[int]
+    tokens: Tokens
     parents: Sequence[int] | None = None
     """A node number for each token, or -1 for the committed text. None continues a chain."""
     rows: Sequence[int] | None = None
@@ -40,14 +42,21 @@ class Scores:
     ids: Integers
     """[row, rank], best first. With top_k=1, a tie goes to the lowest id."""
     logprobs: NDArray[np.float32]
-    logits: NDArray[np.float32] | None = None
+    logits: NDArray[np.floating[Any]] | None = None
+    """[row, id], in float32 or the model's float16."""
 
 
 @dataclass(frozen=True)
 class SlotState:
-    committed: int = 0
+    text: Integers = field(default_factory=_no_nodes)
+    """The committed tokens. The other fields have an entry for each node."""
+    tokens: Integers = field(default_factory=_no_nodes)
     parents: Integers = field(default_factory=_no_nodes)
     depths: Integers = field(default_factory=_no_nodes)
+
+    @property
+    def committed(self) -> int:
+        return len(self.text)
 
     @property
     def is_chain(self) -> bool:
@@ -105,14 +114,28 @@ class Model(ABC):
         ):
             raise ValueError(f"{list(path)} is not a path in slot {slot}")
         self._compact(slot, state.committed, nodes)
-        self._slots[slot] = SlotState(state.committed + len(nodes))
+        self._slots[slot] = SlotState(np.concatenate([state.text, state.tokens[nodes]]))
 
     def release(self, slot: int) -> None:
         self._state(slot)
         self._slots[slot] = SlotState()
         self._compact(slot, 0, _no_nodes())
 
-    def extend_chain(self, slot: int, tokens: Sequence[int], top_k: int = 1) -> Scores:
+    def shared_prefix(self, slot: int, text: Integers) -> int:
+        """How much of the start of `text` the slot has committed."""
+        held = self._state(slot).text[: len(text)]
+        differences = np.flatnonzero(held != text[: len(held)])
+        return int(differences[0]) if len(differences) else len(held)
+
+    def rewind(self, slot: int, text: Integers) -> int:
+        """Drop all that is not a start of `text`, and return how many tokens are left."""
+        state, length = self._state(slot), self.shared_prefix(slot, text)
+        if length < state.committed or len(state.tokens):
+            self._slots[slot] = SlotState(state.text[:length])
+            self._compact(slot, length, _no_nodes())
+        return length
+
+    def extend_chain(self, slot: int, tokens: Tokens, top_k: int = 1) -> Scores:
         """Commit `tokens` to a slot that has no nodes, and score the last."""
         scores = self.extend([Extension(slot, tokens, rows=[len(tokens) - 1])], top_k)[0]
         self.keep(slot, range(len(tokens)))
@@ -139,7 +162,7 @@ class Model(ABC):
         rows = np.asarray(asked, np.int32)
         if not _within(rows, len(tokens)) or np.any(np.diff(rows) <= 0):
             raise ValueError("rows must be ascending indices into the tokens")
-        state = _grow(before, len(tokens), extension.parents)
+        state = _grow(before, tokens, extension.parents)
         if not state.is_chain and len(state.parents) > MAX_TREE_NODES:
             raise ValueError(f"a tree holds at most {MAX_TREE_NODES} nodes")
         if state.committed + state.depths.max() >= self.max_length:
@@ -151,8 +174,8 @@ def _within(values: Integers, limit: int) -> bool:
     return bool(np.all((values >= 0) & (values < limit)))
 
 
-def _grow(state: SlotState, count: int, parents: Sequence[int] | None) -> SlotState:
-    first = len(state.parents)
+def _grow(state: SlotState, tokens: Integers, parents: Sequence[int] | None) -> SlotState:
+    first, count = len(state.parents), len(tokens)
     if parents is None:
         parents = range(first - 1, first + count - 1)
     if len(parents) != count:
@@ -163,4 +186,5 @@ def _grow(state: SlotState, count: int, parents: Sequence[int] | None) -> SlotSt
             raise ValueError("a parent must come before its child")
         depths.append(depths[parent] + 1 if parent >= 0 else 0)
     all_parents = np.concatenate([state.parents, np.asarray(parents, np.int32)])
-    return SlotState(state.committed, all_parents, np.asarray(depths, np.int32))
+    all_tokens = np.concatenate([state.tokens, tokens])
+    return SlotState(state.text, all_tokens, all_parents, np.asarray(depths, np.int32))

@@ -56,7 +56,7 @@ def load(job: Job) -> Loaded:
                 _residents_for(job, engine), job.checkpoints, weights, strict=True
             )
         ]
-    return Loaded(models, job.max_length or models[0].max_length, engine.lock)
+    return Loaded(models, job.max_length or models[0].max_length, engine.limits.slots, engine.lock)
 
 
 def _dtype_of(job: Job) -> str:

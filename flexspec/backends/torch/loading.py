@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ...checkpoints import Checkpoint
 from ...errors import BackendError, ModelError, OptionError
-from ..job import Job, Loaded
+from ..job import DEFAULT_SLOTS, Job, Loaded
 from ..seam import Model
 from .model import TorchModel
 
@@ -37,14 +37,15 @@ def load(job: Job) -> Loaded:
             f"{job.checkpoints[0].name} up to {limit} tokens"
         )
     dtype = "float32" if job.dtype == "auto" and device.type == "cpu" else job.dtype
+    slots = job.slots or DEFAULT_SLOTS
     models: list[Model] = []
     for checkpoint, config in zip(job.checkpoints, configs, strict=True):
         try:
             network = _network(checkpoint, config, dtype).to(device)
         except torch.OutOfMemoryError as error:
             raise BackendError(f"{checkpoint.name} does not fit on {device}: {error}") from error
-        models.append(TorchModel(checkpoint.name, network, _length_limit(config), job.slots))
-    return Loaded(models, job.max_length or limit)
+        models.append(TorchModel(checkpoint.name, network, _length_limit(config), slots))
+    return Loaded(models, job.max_length or limit, slots)
 
 
 def _device(job: Job) -> torch.device:
