@@ -7,7 +7,7 @@ from .errors import BackendError, FlexSpecError, ModelError, OptionError, Prompt
 
 if TYPE_CHECKING:
     from .llm import LLM, generate
-    from .result import Result, Stats
+    from .result import Piece, Result, Stats
 
 __all__ = [
     "LLM",
@@ -15,6 +15,7 @@ __all__ = [
     "FlexSpecError",
     "ModelError",
     "OptionError",
+    "Piece",
     "PromptError",
     "Result",
     "Stats",
@@ -22,7 +23,13 @@ __all__ = [
 ]
 
 # Loaded on first use: the build imports flexspec.system before any dependency is installed.
-_MODULES = {"LLM": ".llm", "generate": ".llm", "Result": ".result", "Stats": ".result"}
+_MODULES = {
+    "LLM": ".llm",
+    "generate": ".llm",
+    "Piece": ".result",
+    "Result": ".result",
+    "Stats": ".result",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,7 @@
+import functools
+import logging
+
+
 class FlexSpecError(Exception):
     """The base of every error that flexspec raises on purpose."""
 
@@ -16,3 +20,8 @@ class ModelError(FlexSpecError):
 
 class BackendError(FlexSpecError):
     """This machine or this build cannot run the backend."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("flexspec").warning(f"flexspec: {message}")

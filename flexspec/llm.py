@@ -1,42 +1,64 @@
 """`LLM` and `generate`: check the options, pick a backend, and wire the rest together."""
 
+import copy
 import threading
-import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from . import backends, prompts
-from .checkpoints import Checkpoint, fingerprint
-from .decoding import ModelDrafter, Stopping, decode
-from .errors import FlexSpecError, OptionError
-from .options import DecodeOptions, LoadOptions, names_of, parse
+from .calls import Call
+from .checkpoints import Checkpoint, fingerprint, require_same_tokens
+from .decoding import Decoder, ModelDrafter, NgramDrafter, Scheduler
+from .errors import FlexSpecError, OptionError, warn_once
+from .options import NGRAM, ChatOptions, DecodeOptions, LoadOptions, names_of, parse
 from .prompts import Prompt
-from .result import Result, Stats
+from .result import Piece, Result
+
+Messages = Sequence[Mapping[str, Any]]
+Stream = Generator[Piece, None, None]
+
+_shared_schedulers: dict[Hashable, Scheduler] = {}
+
+
+@dataclass(frozen=True)
+class _Running:
+    decoder: Decoder
+    scheduler: Scheduler
 
 
 class LLM:
-    """A target model and an optional drafter, loaded once.
+    """A target model and its drafters, loaded once. Threads may share it.
 
-    `model` and `draft` are Hugging Face ids or folders. The other options are `backend`, `dtype`,
-    `device` and `max_length`; docs/usage.md describes them.
+    `model` is a Hugging Face id or a folder. `draft` is the same, or "ngram", or a list of those.
+    The other options are `backend`, `dtype`, `device`, `max_length`, `max_batch` and
+    `quantization_config`; docs/usage.md describes them.
     """
 
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
         settings = parse(LoadOptions, {"model": model, "draft": draft, **options})
-        self._checkpoint = Checkpoint(settings.model)
-        self._tokenizer = self._checkpoint.tokenizer
-        checkpoints = [self._checkpoint, *([Checkpoint(settings.draft)] if settings.draft else [])]
-        context = self._checkpoint.context
-        if settings.max_length and context and settings.max_length > context:
-            raise OptionError(
-                f"max_length is {settings.max_length}, but {settings.model} has only {context} "
-                "positions"
-            )
-        job = backends.Job(checkpoints, settings.dtype, settings.device, settings.max_length)
+        job = _job(settings)
+        self._checkpoint = job.checkpoints[0]
         self.backend: str = backends.choose(settings.backend, job)
-        self._loaded: backends.Loaded | None = backends.load(self.backend, job)
-        self.max_length: int = self._loaded.max_length
+        loaded = backends.load(self.backend, job)
+        self.max_length: int = loaded.max_length
+        self.max_batch: int = min(settings.max_batch or loaded.slots, loaded.slots)
+        if self.max_batch < (settings.max_batch or 0):
+            warn_once(
+                f"max_batch is {settings.max_batch}, but the engine of this process has "
+                f"{loaded.slots} slots. Further prompts wait their turn."
+            )
+        target, *others = loaded.models
+        drafters = [
+            NgramDrafter() if name == NGRAM else ModelDrafter(others.pop(0), target.vocab_size)
+            for name in settings.draft
+        ]
+        scheduler = Scheduler(loaded.slots)
+        if loaded.shared_through:
+            scheduler = _shared_schedulers.setdefault(loaded.shared_through, scheduler)
+        decoder = Decoder(target, drafters, self.max_batch)
+        self._running: _Running | None = _Running(decoder, scheduler)
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Result: ...
@@ -45,76 +67,96 @@ class LLM:
     def generate(self, prompt: Any, **options: Any) -> Result | list[Result]:
         """Continue a prompt (text or token ids), or each of a list of prompts.
 
-        The options are `mode`, `gamma`, `tree`, `max_new_tokens`, `stop_token_ids`, `ignore_eos`
-        and `temperature`; docs/usage.md describes them.
+        The options are `mode`, `gamma`, `tree`, `max_new_tokens`, `temperature`, `top_k`, `top_p`,
+        `seed`, `sampler`, `stop`, `stop_token_ids`, `ignore_eos` and `reuse_cache`; docs/usage.md
+        describes them.
         """
-        loaded = self._loaded
-        if loaded is None:
-            raise FlexSpecError("this LLM is closed: make a new one")
+        return _collect(*self._stream(prompt, options))
+
+    def stream(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Stream:
+        """As `generate`, piece by piece. The pieces of a list of prompts come interleaved."""
+        return self._stream(prompt, options)[0]
+
+    @overload
+    def chat(self, messages: Messages, **options: Any) -> Result: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Any) -> list[Result]: ...
+    def chat(self, messages: Any, **options: Any) -> Result | list[Result]:
+        """Answer a conversation, or each of a list of them, through the model's chat template.
+
+        Takes the options of `generate`, `thinking` and `template_options`.
+        """
+        return _collect(*self._stream_chat(messages, options))
+
+    def stream_chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Stream:
+        """As `chat`, piece by piece."""
+        return self._stream_chat(messages, options)[0]
+
+    def _stream(self, prompt: object, options: dict[str, Any]) -> tuple[Stream, bool]:
         settings = parse(DecodeOptions, options)
-        mode, widths = settings.speculation(has_drafter=len(loaded.models) > 1)
         given, several = prompts.split(prompt)
-        vocab = loaded.models[0].vocab_size
-        for token in settings.stop_token_ids:
-            if token >= vocab:
-                raise OptionError(
-                    f"stop_token_ids has {token}, outside the vocabulary (0 to {vocab - 1})"
-                )
+        return self._start(given, several, "prompt", settings), several
+
+    def _stream_chat(self, messages: object, options: dict[str, Any]) -> tuple[Stream, bool]:
+        settings = parse(ChatOptions, options)
+        conversations, several = prompts.split_conversations(messages)
+        given = [
+            prompts.apply_template(each, self._checkpoint, settings.thinking, settings.template_options)
+            for each in conversations
+        ]
+        return self._start(given, several, "conversation", settings), several
+
+    def _start(
+        self, given: Sequence[Prompt], several: bool, kind: str, settings: DecodeOptions
+    ) -> Stream:
+        """Checks every prompt before any of them runs."""
+        running, target = self._running, self._checkpoint
+        if running is None:
+            raise FlexSpecError("this LLM is closed: make a new one")
+        call = Call(settings, target, running.decoder, self.backend, self.max_length)
+        vocab = running.decoder.target.vocab_size
         encoded = [
-            prompts.encode(each, prompts.name(i, several), self._checkpoint, vocab, self.max_length)
+            prompts.encode(each, prompts.name(i, several, kind), target, vocab, self.max_length)
             for i, each in enumerate(given)
         ]
-        with loaded.lock:
-            results = [self._complete(loaded, ids, settings, mode, widths) for ids in encoded]
-        return results if several else results[0]
-
-    def _complete(
-        self,
-        loaded: backends.Loaded,
-        prompt: list[int],
-        settings: DecodeOptions,
-        mode: str,
-        widths: Sequence[int],
-    ) -> Result:
-        target = loaded.models[0]
-        drafter = ModelDrafter(loaded.models[1], widths, target.vocab_size) if widths else None
-        eos = () if settings.ignore_eos else self._checkpoint.eos_token_ids
-        stopping = Stopping(
-            stop_ids=frozenset([*eos, *settings.stop_token_ids]),
-            max_new_tokens=min(settings.max_new_tokens, self.max_length - len(prompt)),
-        )
-        started = time.perf_counter()
-        passes = list(decode(target, drafter, prompt, stopping))
-        seconds = time.perf_counter() - started
-
-        ids = [token for each in passes for token in each.tokens]
-        counts = [len(step.tokens) for step in passes[1:]]
-        return Result(
-            text=self._tokenizer.continuation(prompt, ids) if self._tokenizer else "",
-            token_ids=ids,
-            prompt_token_ids=prompt,
-            finish_reason=stopping.reason(ids) or "length",
-            backend=self.backend,
-            mode=mode,
-            stats=Stats(
-                steps=len(counts),
-                tau=sum(counts) / len(counts) if counts else 1.0,
-                tokens_per_step=counts,
-                side_branches=sum(step.took_side_branch for step in passes),
-                seconds=seconds,
-                tokens_per_second=len(ids) / seconds if ids else 0.0,
-            ),
-        )
+        return call.pieces(running.scheduler, encoded)
 
     def close(self) -> None:
         """Let go of the models. The FlexFlow engine keeps its own until the process ends."""
-        self._loaded = None
+        self._running = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+
+def _job(settings: LoadOptions) -> backends.Job:
+    target = Checkpoint(settings.model)
+    _ = target.tokenizer  # a damaged one should not cost a load
+    drafters = [Checkpoint(name) for name in settings.checkpoints[1:]]
+    for drafter in drafters:
+        require_same_tokens(target, drafter)
+    if settings.max_length and target.context and settings.max_length > target.context:
+        raise OptionError(
+            f"max_length is {settings.max_length}, but {settings.model} has only {target.context} "
+            "positions"
+        )
+    return backends.Job(
+        [target, *drafters],
+        settings.dtype,
+        settings.device,
+        settings.max_length,
+        settings.max_batch,
+        settings.quantization_config,
+    )
+
+
+def _collect(pieces: Stream, several: bool) -> Result | list[Result]:
+    with closing(pieces):
+        results = {piece.index: piece.result for piece in pieces if piece.result}
+    return [results[index] for index in range(len(results))] if several else results[0]
 
 
 _kept: tuple[object, LLM] | None = None
@@ -133,15 +175,15 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
     loading = {name: options.pop(name) for name in names_of(LoadOptions) if name in options}
     settings = parse(LoadOptions, {"model": model, **loading})
     # Mistakes should not cost a load.
-    parse(DecodeOptions, options).speculation(has_drafter=settings.draft is not None)
+    parse(DecodeOptions, options).speculation(len(settings.draft))
     prompts.split(prompt)
 
     global _kept
-    key = (settings, [fingerprint(name) for name in (settings.model, settings.draft) if name])
+    key = (copy.deepcopy(settings), [fingerprint(name) for name in settings.checkpoints])
     with _kept_lock:
         if _kept is None or _kept[0] != key:
             _kept = None  # frees the old models first
-            _kept = key, LLM(**asdict(settings))
+            _kept = key, LLM(**vars(settings))
         llm = _kept[1]
     result: Result | list[Result] = llm.generate(prompt, **options)
     return result

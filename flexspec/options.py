@@ -1,6 +1,7 @@
 """The options of `LLM` and `generate`, checked before anything loads."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,30 +12,36 @@ from operator import mul
 from typing import Any, TypeVar
 
 from .backends.seam import MAX_TREE_NODES
-from .errors import OptionError
+from .decoding import verifiers
+from .errors import OptionError, warn_once
 
 BACKENDS = ("auto", "flexflow", "torch")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
 MODES = ("auto", "incr", "sequence", "tree")
+SAMPLERS = ("auto", *verifiers.SAMPLERS)
 DEFAULT_TREE = (1, 1, 3, 1, 1, 1, 1, 1)
 DEFAULT_GAMMA = 4
+NGRAM = "ngram"
 
 _DTYPE_ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_KNOWN_ELSEWHERE = {"do_sample": "temperature", "stop_strings": "stop", "batch_size": "max_batch"}
 
 
 @dataclass
 class LoadOptions:
     model: str
-    draft: str | None = None
+    draft: Sequence[str] = ()
     backend: str = "auto"
     dtype: str = "auto"
     device: str = "auto"
     max_length: int | None = None
+    max_batch: int | None = None
+    quantization_config: Any = None
 
     def __post_init__(self) -> None:
         self.model = _model_name("model", self.model)
-        if self.draft is not None:
-            self.draft = _model_name("draft", self.draft)
+        drafts = self.draft if isinstance(self.draft, list | tuple) else [self.draft]
+        self.draft = tuple(_model_name("each draft", each) for each in drafts)
         _require_choice("backend", self.backend, BACKENDS)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
@@ -44,6 +51,29 @@ class LoadOptions:
             raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.max_length is not None:
             self.max_length = _integer("max_length", self.max_length, least=2)
+        if self.max_batch is not None:
+            self.max_batch = _integer("max_batch", self.max_batch, least=1)
+        config = self.quantization_config
+        if config is not None and not isinstance(config, dict) and not hasattr(config, "to_dict"):
+            raise OptionError(
+                "quantization_config must be one of transformers' configs, such as "
+                f"BitsAndBytesConfig(load_in_4bit=True), or its dictionary, not {config!r}"
+            )
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The target, then the drafters that are models."""
+        return [self.model, *(name for name in self.draft if name != NGRAM)]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """What runs, once the options meet the drafters."""
+
+    mode: str
+    widths: Sequence[int] | None
+    """Of each drafter's tree, by depth. None leaves the shape to the planner."""
+    sampler: str
 
 
 @dataclass
@@ -55,17 +85,21 @@ class DecodeOptions:
     temperature: float = 0
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    top_k: int = 0
+    top_p: float = 1
+    seed: int | None = None
+    sampler: str = "auto"
+    stop: Sequence[str] = ()
+    reuse_cache: bool = False
 
     def __post_init__(self) -> None:
         _require_choice("mode", self.mode, MODES)
         self.max_new_tokens = _integer("max_new_tokens", self.max_new_tokens, least=0)
         self.stop_token_ids = _integers("stop_token_ids", self.stop_token_ids, least=0)
-        if self.temperature != 0:
-            raise OptionError(
-                f"temperature must be 0, not {self.temperature!r}: this release decodes greedily"
-            )
-        if not isinstance(self.ignore_eos, bool):
-            raise OptionError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        self.stop = _stop_strings(self.stop)
+        _require_switch("ignore_eos", self.ignore_eos)
+        _require_switch("reuse_cache", self.reuse_cache)
+        self._check_sampling()
         if self.gamma is not None:
             self.gamma = _integer("gamma", self.gamma, least=1)
             self._claim_mode("gamma", "sequence", drafts=self.gamma)
@@ -74,6 +108,19 @@ class DecodeOptions:
             if not self.tree:
                 raise OptionError("tree needs at least one width, such as [1, 1, 3]")
             self._claim_mode("tree", "tree", drafts=sum(accumulate(self.tree, mul)))
+
+    def _check_sampling(self) -> None:
+        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
+            raise OptionError(
+                f"temperature must be a number from 0 (greedy) up, not {self.temperature!r}"
+            )
+        if not _is_number(self.top_p) or not 0 < self.top_p <= 1:
+            raise OptionError(f"top_p must be above 0 and at most 1 (off), not {self.top_p!r}")
+        self.temperature, self.top_p = float(self.temperature), float(self.top_p)
+        self.top_k = _integer("top_k", self.top_k, least=0)
+        if self.seed is not None:
+            self.seed = _integer("seed", self.seed, least=0)
+        _require_choice("sampler", self.sampler, SAMPLERS)
 
     def _claim_mode(self, option: str, mode: str, drafts: int) -> None:
         if self.mode not in ("auto", mode):
@@ -84,18 +131,44 @@ class DecodeOptions:
             )
         self.mode = mode
 
-    def speculation(self, has_drafter: bool) -> tuple[str, Sequence[int]]:
-        """The mode that runs, and the width of its tree at each depth."""
-        if self.mode == "incr" or (self.mode == "auto" and not has_drafter):
-            return "incr", ()
-        if not has_drafter:
+    def speculation(self, drafters: int) -> Speculation:
+        if self.mode == "incr" or (self.mode == "auto" and not drafters):
+            return Speculation("incr", (), "naive")
+        if not drafters:
             raise OptionError(f"mode {self.mode!r} needs a drafter: give draft, or use mode 'incr'")
-        if self.mode == "sequence":
-            return "sequence", (1,) * (self.gamma or DEFAULT_GAMMA)
-        return "tree", self.tree or DEFAULT_TREE
+        if self.mode == "auto":
+            if self.sampler == "multistep":
+                raise OptionError(
+                    "sampler 'multistep' needs mode 'sequence' or 'tree': its tokens depend on the "
+                    "tree, which mode 'auto' picks by the clock"
+                )
+            return Speculation("auto", None, "coupled" if self.sampler == "auto" else self.sampler)
+        chain = (1,) * (self.gamma or DEFAULT_GAMMA)
+        widths = chain if self.mode == "sequence" else self.tree or DEFAULT_TREE
+        if (drafts := drafters * sum(accumulate(widths, mul))) >= MAX_TREE_NODES:
+            raise OptionError(
+                f"{drafters} drafters would make up to {drafts} drafts a step, and the limit is "
+                f"{MAX_TREE_NODES - 1}: use a smaller {'gamma' if self.gamma else 'tree'}"
+            )
+        return Speculation(self.mode, widths, "multistep" if self.sampler == "auto" else self.sampler)
 
 
-Options = TypeVar("Options", LoadOptions, DecodeOptions)
+@dataclass
+class ChatOptions(DecodeOptions):
+    reuse_cache: bool = True
+    thinking: bool | None = None
+    template_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.thinking is not None:
+            _require_switch("thinking", self.thinking)
+        given = {} if self.template_options is None else self.template_options
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise OptionError(f"template_options must map names to values, not {given!r}")
+
+
+Options = TypeVar("Options", bound=LoadOptions | DecodeOptions)
 
 
 def names_of(kind: type[Options]) -> list[str]:
@@ -109,7 +182,11 @@ def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
             raise OptionError(_why_unknown(name))
     if kind is LoadOptions and given.get("model") is None:
         raise OptionError("model is required: a Hugging Face id or a folder")
-    return kind(**{name: value for name, value in given.items() if value is not None})
+    given = {name: value for name, value in given.items() if value is not None}
+    options = kind(**given)
+    if "temperature" not in given and given.keys() & {"top_k", "top_p"}:
+        warn_once("top_k and top_p do nothing without a temperature above 0: decoding is greedy")
+    return options
 
 
 def _why_unknown(name: str) -> str:
@@ -118,20 +195,41 @@ def _why_unknown(name: str) -> str:
         return f"{name} is an option of LLM(...), not of its generate"
     if name in decoding:
         return f"{name} is an option of generate(...), not of LLM"
-    if close := difflib.get_close_matches(name, loading + decoding, n=1):
+    known = loading + names_of(ChatOptions)
+    if name in known:
+        return f"{name} is an option of LLM.chat(...) only"
+    if close := difflib.get_close_matches(_KNOWN_ELSEWHERE.get(name, name), known, n=1):
         return f"unknown option {name!r}; did you mean {close[0]!r}?"
-    return f"unknown option {name!r}; the options are {', '.join(loading + decoding)}"
+    return f"unknown option {name!r}; the options are {', '.join(known)}"
 
 
 def _model_name(option: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise OptionError(f"{option} must be one Hugging Face id or folder, not {value!r}")
-    return str(os.fspath(value))
+    name = str(os.fspath(value))
+    return f"./{name}" if name == NGRAM and not isinstance(value, str) else name
 
 
 def _require_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise OptionError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _require_switch(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise OptionError(f"{option} must be True or False, not {value!r}")
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+    return is_scalar and value is not True
+
+
+def _stop_strings(value: object) -> tuple[str, ...]:
+    strings = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    if not all(isinstance(each, str) and each for each in strings):
+        raise OptionError(f"stop must be text or a list of texts, none empty, not {value!r}")
+    return strings
 
 
 def _integer(option: str, value: object, least: int) -> int:

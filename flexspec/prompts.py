@@ -1,12 +1,14 @@
 """Prompts as users give them, checked and turned into token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
-from .checkpoints import Checkpoint
-from .errors import PromptError
+from .checkpoints import Checkpoint, check_messages
+from .errors import ModelError, PromptError
 
 Prompt = str | Sequence[int]
+Conversation = list[dict[str, Any]]
 
 
 def split(prompts: object) -> tuple[list[Prompt], bool]:
@@ -17,8 +19,28 @@ def split(prompts: object) -> tuple[list[Prompt], bool]:
     return [_checked(prompts, name(0, False))], False
 
 
-def name(index: int, several: bool) -> str:
-    return f"prompt {index}" if several else "the prompt"
+def split_conversations(messages: object) -> tuple[list[Conversation], bool]:
+    """The conversations in an argument, and whether it was a list of them."""
+    if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+        labels = (name(index, True, "conversation") for index in range(len(messages)))
+        return list(map(check_messages, messages, labels)), True
+    return [check_messages(messages, name(0, False, "conversation"))], False
+
+
+def name(index: int, several: bool, kind: str = "prompt") -> str:
+    return f"{kind} {index}" if several else f"the {kind}"
+
+
+def apply_template(
+    conversation: Conversation,
+    target: Checkpoint,
+    thinking: bool | None,
+    options: Mapping[str, Any] | None,
+) -> list[int]:
+    text = target.chat_template.render(conversation, thinking, options)
+    if target.tokenizer is None:
+        raise ModelError(f"{target.name} has no tokenizer.json, which a chat needs")
+    return target.tokenizer.encode(text, add_special_tokens=False)  # the template adds its own
 
 
 def encode(

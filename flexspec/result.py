@@ -18,12 +18,14 @@ class Stats:
     seconds: float
     """From the prompt's pass to the last token. Loading is left out."""
     tokens_per_second: float
+    cached_tokens: int = 0
+    """Tokens of the prompt that an earlier turn of a chat had left in the KV cache."""
 
 
 @dataclass(frozen=True)
 class Result:
     text: str
-    """The new text only, without special tokens."""
+    """The new text only, without special tokens. It ends before a stop string."""
     token_ids: list[int]
     """The new ids only. A final EOS or stop id is kept."""
     prompt_token_ids: list[int]
@@ -31,3 +33,18 @@ class Result:
     backend: str
     mode: str
     stats: Stats
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a streamed result. The pieces of a prompt join to its `text` and `token_ids`."""
+
+    text: str
+    """Text that is final. It lags the ids while a character or a stop string is unfinished."""
+    token_ids: list[int]
+    from_draft: bool
+    """The tokens are drafts that the target accepted."""
+    index: int = 0
+    """Which prompt of a list this belongs to."""
+    result: Result | None = None
+    """The whole result, on the last piece of a prompt."""

@@ -1,7 +1,7 @@
 """What a backend is asked to load, and what it gives back."""
 
-import threading
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints import Checkpoint
@@ -33,5 +33,5 @@ class Loaded:
     max_length: int
     """Of prompt and output together."""
     slots: int
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    """Held by whoever uses the models' slots."""
+    shared_through: Hashable | None = None
+    """Loads for which this is the same use the same slots."""

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 # Of a tree that branches, root included. A chain may be as long as the model's context.
 MAX_TREE_NODES = 512
+# Long text is read this many tokens at a time, which bounds the memory and the time of a pass.
+CHUNK = 512
 
 Integers = NDArray[np.int32]
 Tokens = Sequence[int] | Integers
@@ -120,6 +122,9 @@ class Model(ABC):
         self._state(slot)
         self._slots[slot] = SlotState()
         self._compact(slot, 0, _no_nodes())
+
+    def committed(self, slot: int) -> int:
+        return self._state(slot).committed
 
     def shared_prefix(self, slot: int, text: Integers) -> int:
         """How much of the start of `text` the slot has committed."""

@@ -1,15 +1,12 @@
-import functools
-import logging
 from importlib.util import find_spec
 
-from ..errors import BackendError
+from ..errors import BackendError, warn_once
 from . import flexflow
 from .job import Job, Loaded
 
 # Naming the packages works wherever flexspec itself was installed from.
 ADD_TORCH = "pip install torch 'transformers>=5'"
 
-logger = logging.getLogger("flexspec")
 
 
 def choose(requested: str, job: Job) -> str:
@@ -26,7 +23,7 @@ def choose(requested: str, job: Job) -> str:
         because = f"FlexFlow cannot run: {reason}. " if reason else ""
         raise BackendError(f"{because}The torch backend is not installed. Add it with: {ADD_TORCH}")
     if reason and job.device != "cpu":
-        _say_once(f"flexspec: using the torch backend, because {reason}")
+        warn_once(f"using the torch backend, because {reason}")
     return "torch"
 
 
@@ -40,8 +37,3 @@ def load(backend: str, job: Job) -> Loaded:
             f"torch or transformers failed to import: {error}. Reinstall them: {ADD_TORCH}"
         ) from error
     return torch.load(job)
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.warning(message)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 from ..errors import FlexSpecError, OptionError
-from . import generate
+from . import chat, generate
 from .terminal import write
 
 
@@ -17,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="flexspec", description="Speculative decoding with the target model's own output."
     )
     parser.add_argument("--version", action="version", version=f"flexspec {_version()}")
-    generate.add_parser(parser.add_subparsers(dest="command", required=True))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (generate, chat):
+        command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)

@@ -3,75 +3,81 @@
 import argparse
 import json
 import sys
+import time
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from typing import Any
 
-from ..llm import generate
-from ..options import (
-    BACKENDS,
-    DEFAULT_GAMMA,
-    DEFAULT_TREE,
-    MODES,
-    DecodeOptions,
-    LoadOptions,
-    names_of,
-)
-from .terminal import write
+from tqdm import tqdm
+
+from .. import prompts
+from ..errors import OptionError
+from ..llm import LLM, Stream
+from ..options import DecodeOptions, LoadOptions, parse
+from ..result import Result
+from .arguments import add_decoding, add_loading, given
+from .prompt_file import read_prompts
+from .terminal import echo, figures, write
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("generate", help="continue a prompt", allow_abbrev=False)
+    parser = commands.add_parser("generate", help="continue prompts", allow_abbrev=False)
     parser.set_defaults(run=run)
-    parser.add_argument("prompt", help="the text to continue")
-    parser.add_argument("--json", action="store_true", help="write the whole result as JSON")
-
-    add = parser.add_argument_group("loading").add_argument
-    add("--model", required=True, help="the target: a Hugging Face id or a folder")
-    add("--draft", action=_Once, help="a smaller model with the same tokenizer")
-    add("--backend", choices=BACKENDS)
-    add("--dtype", help="float16, bfloat16 or float32")
-    add("--device", help="cpu, cuda or cuda:N")
-    add("--max-length", type=int, metavar="N", help="limit on prompt and output together")
-
-    add = parser.add_argument_group("decoding").add_argument
-    tree = ",".join(map(str, DEFAULT_TREE))
-    add("--mode", choices=MODES, help="auto is tree with a drafter and incr without")
-    add("--gamma", type=int, metavar="N", help=f"drafts a step in sequence mode ({DEFAULT_GAMMA})")
-    add("--tree", type=_integers, metavar="WIDTHS", help=f"width at each depth ({tree})")
-    add("--max-new-tokens", type=int, metavar="N", help=f"({DecodeOptions.max_new_tokens})")
-    add("--temperature", type=float, metavar="T", help="only 0: decoding is greedy")
-    add(
-        "--stop-token-ids", type=_integers, metavar="IDS", help="ids that end the text, as EOS does"
-    )
-    add("--ignore-eos", action="store_true", help="go on past EOS")
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="PROMPT", help="the text to continue")
+    add("--prompt-file", metavar="FILE", help="a .json list, or a prompt a line; - is stdin")
+    add("--json", action="store_true", help="write each result as a line of JSON")
+    add("--colour", "--color", action="store_true", help="show accepted drafts in green")
+    add_loading(parser)
+    add_decoding(parser, DecodeOptions.max_new_tokens)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = names_of(LoadOptions) + names_of(DecodeOptions)
-    result = generate(arguments.prompt, **{name: getattr(arguments, name) for name in names})
-    write(sys.stdout, json.dumps(asdict(result)) if arguments.json else result.text)
-    stats = result.stats
+    if bool(arguments.prompts) == (arguments.prompt_file is not None):
+        raise OptionError("give either a prompt, or --prompt-file")
+    batch = arguments.prompts or read_prompts(arguments.prompt_file)
+    prompt: Any = batch[0] if len(batch) == 1 else batch
+    loading, decoding = given(arguments, LoadOptions), given(arguments, DecodeOptions)
+    # Mistakes should not cost a load.
+    parse(DecodeOptions, decoding).speculation(len(parse(LoadOptions, loading).draft))
+    prompts.split(prompt)
+    if arguments.colour and (arguments.json or len(batch) > 1):
+        raise OptionError("--colour is for the text of a single prompt")
+
+    if len(batch) == 1:
+        loading.setdefault("max_batch", 1)  # more slots would only take memory
+    pieces = LLM(**loading).stream(prompt, **decoding)
+    if len(batch) > 1:
+        _write_batch(pieces, len(batch), arguments.json)
+        return
+    *_, last = pieces if arguments.json else echo(pieces, arguments.colour)
+    assert last.result
+    if arguments.json:
+        write(sys.stdout, json.dumps(asdict(last.result)))
+    write(sys.stderr, figures(last.result))
+
+
+def _write_batch(pieces: Stream, count: int, as_json: bool) -> None:
+    """Each result as soon as those before it are out, so that an interruption loses little."""
+    finished: dict[int, Result] = {}
+    written = tokens = steps = step_tokens = 0
+    started = time.perf_counter()
+    with closing(pieces), tqdm(total=count, desc="Generating", unit="prompt") as progress:
+        for piece in pieces:
+            if piece.result:
+                finished[piece.index] = piece.result
+                progress.update()
+            while result := finished.pop(written, None):
+                text = ("\n" if written else "") + result.text
+                with tqdm.external_write_mode(nolock=True) if sys.stdout.isatty() else nullcontext():
+                    write(sys.stdout, json.dumps(asdict(result)) if as_json else text)
+                written += 1
+                tokens += len(result.token_ids)
+                steps += result.stats.steps
+                step_tokens += sum(result.stats.tokens_per_step)
+    seconds = time.perf_counter() - started
     write(
         sys.stderr,
-        f"{len(result.token_ids)} tokens in {stats.seconds:.2f} s, "
-        f"{stats.tokens_per_second:.1f} tokens/s, tau {stats.tau:.2f} over {stats.steps} steps "
-        f"({result.backend}, {result.mode}, ended by {result.finish_reason})",
+        f"{count} prompts, {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s, "
+        f"tau {step_tokens / steps if steps else 1:.2f} over {steps} steps",
     )
-
-
-class _Once(argparse.Action):
-    """argparse would keep the last value and drop the others silently."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
-        if getattr(namespace, self.dest) is not None:
-            parser.error(f"{option} can be given only once")
-        setattr(namespace, self.dest, value)
-
-
-def _integers(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a list of whole numbers such as 1,1,3"
-        ) from None

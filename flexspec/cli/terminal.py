@@ -1,12 +1,44 @@
 import re
+import sys
+from contextlib import closing
 from typing import TextIO
 
+from ..llm import Stream
+from ..result import Result
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
 
-def write(stream: TextIO, text: str) -> None:
-    """Write a line as text: a terminal is shown control characters, and does not obey them."""
-    if stream.isatty():
+def write(stream: TextIO, text: str, end: str = "\n", coloured: bool = False) -> None:
+    """Write text as text: a terminal is shown control characters, and does not obey them."""
+    if coloured or stream.isatty():
         text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    print(f"{_GREEN}{text}{_PLAIN}" if coloured else text, end=end, file=stream, flush=True)
+
+
+def echo(pieces: Stream, colour_drafts: bool) -> Stream:
+    """Show one prompt's pieces on stdout as they pass, and end the line however they end."""
+    needs_newline = False
+    try:
+        with closing(pieces):
+            for piece in pieces:
+                needs_newline = needs_newline or bool(piece.text or piece.result)
+                if piece.text:
+                    write(sys.stdout, piece.text, "", colour_drafts and piece.from_draft)
+                yield piece
+    finally:
+        if needs_newline:
+            write(sys.stdout, "")
+
+
+def figures(result: Result) -> str:
+    stats = result.stats
+    cached = f", {stats.cached_tokens} prompt tokens from the cache" if stats.cached_tokens else ""
+    return (
+        f"{len(result.token_ids)} tokens in {stats.seconds:.2f} s, "
+        f"{stats.tokens_per_second:.1f} tokens/s, tau {stats.tau:.2f} over {stats.steps} steps"
+        f"{cached} ({result.backend}, {result.mode}, ended by {result.finish_reason})"
+    )

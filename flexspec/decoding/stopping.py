@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..result import FinishReason
@@ -6,17 +5,24 @@ from ..result import FinishReason
 
 @dataclass(frozen=True)
 class Stopping:
-    stop_ids: frozenset[int]
     max_new_tokens: int
+    ids: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
 
-    def reason(self, generated: Sequence[int]) -> FinishReason | None:
-        if generated and generated[-1] in self.stop_ids:
+    def reason(self, token: int, count: int) -> FinishReason | None:
+        """Whether the output ends with `token`, which brings it to `count` tokens."""
+        if token in self.ids:
             return "stop"
-        return "length" if len(generated) >= self.max_new_tokens else None
+        return "length" if count >= self.max_new_tokens else None
 
-    def trim(self, tokens: list[int]) -> list[int]:
-        """Cut an accepted run after its first stop id, where plain decoding would have ended."""
-        for index, token in enumerate(tokens):
-            if token in self.stop_ids:
-                return tokens[: index + 1]
-        return tokens
+    def find(self, text: str) -> int | None:
+        """Where the first stop string starts."""
+        return min((text.find(each) for each in self.strings if each in text), default=None)
+
+    def split(self, text: str) -> tuple[str, str]:
+        """What can be shown, and the end that may yet grow into a stop string."""
+        longest = max(map(len, self.strings), default=0)
+        for start in range(max(0, len(text) - longest + 1), len(text)):
+            if any(each.startswith(text[start:]) for each in self.strings):
+                return text[:start], text[start:]
+        return text, ""

@@ -1,12 +1,25 @@
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .distribution import Probabilities
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One drafter's tokens to follow one node, in the order in which they are to be tried."""
+
+    tokens: list[int]
+    drawn_from: Probabilities | None = None
+    """They were drawn from it without replacement. None if they were chosen in another way."""
 
 
 class Tree:
-    """Drafts below a root. Parents come before children, and siblings go from best to worst."""
+    """The drafts of all drafters below one root. Parents come before their children."""
 
     def __init__(self, root: int) -> None:
         self.tokens = [root]
         self.parents = [-1]
+        self.proposals: list[list[Proposal]] = [[]]
         self._children: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
@@ -15,10 +28,19 @@ class Tree:
     def child(self, parent: int, token: int) -> int | None:
         return self._children.get((parent, token))
 
-    def add(self, parent: int, token: int) -> None:
-        if self._children.setdefault((parent, token), len(self)) == len(self):
-            self.tokens.append(token)
-            self.parents.append(parent)
+    def add(self, parent: int, proposal: Proposal) -> list[int]:
+        """The nodes that hold the proposal's tokens. Drafters that agree share a node."""
+        self.proposals[parent].append(proposal)
+        for token in proposal.tokens:
+            if self._children.setdefault((parent, token), len(self)) == len(self):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.proposals.append([])
+        return [self._children[parent, token] for token in proposal.tokens]
 
-    def is_side_branch(self, path: Sequence[int]) -> bool:
-        return any(self.parents.index(self.parents[node]) != node for node in path)
+    def side_branch_at(self, path: Sequence[int]) -> int | None:
+        """How many drafts of `path` come before the first that is not a first child."""
+        for index, node in enumerate(path[1:]):
+            if self.parents.index(self.parents[node]) != node:
+                return index
+        return None

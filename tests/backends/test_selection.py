@@ -22,7 +22,7 @@ def machine(monkeypatch):
         record = BuildRecord(list(built), "13.0.88", "g++", "", "", []) if built else None
         monkeypatch.setattr(support, "read_build_record", lambda: record)
         monkeypatch.setattr(gpus, "query_cuda", query)
-        selection._say_once.cache_clear()
+        errors.warn_once.cache_clear()
 
     return pretend
 

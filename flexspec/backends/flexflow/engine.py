@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 
 from tqdm.auto import tqdm
 
@@ -11,10 +11,10 @@ from ...checkpoints import Checkpoint
 from ...errors import BackendError
 from ...system import gpus
 from ...system.loader import load_engine
-from ..job import Job, Loaded
+from ..job import DEFAULT_SLOTS, Job, Loaded
 from ..seam import MAX_TREE_NODES, Model
 from .llama import Shape, Weights
-from .memory import Limits, plan_pool_mib
+from .memory import Limits, most_slots, plan_pool_mib, spare_slots
 from .model import EngineModel, Handle
 
 DEFAULT_MAX_LENGTH = 4096
@@ -32,14 +32,13 @@ class Resident:
     model: Model | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Engine:
     gpu: int
     dtype: str
     max_length: int
     limits: Limits
     residents: list[Resident]
-    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 _engine: Engine | None = None
@@ -56,7 +55,7 @@ def load(job: Job) -> Loaded:
                 _residents_for(job, engine), job.checkpoints, weights, strict=True
             )
         ]
-    return Loaded(models, job.max_length or models[0].max_length, engine.limits.slots, engine.lock)
+    return Loaded(models, job.max_length or models[0].max_length, engine.limits.slots, engine)
 
 
 def _dtype_of(job: Job) -> str:
@@ -70,10 +69,11 @@ def _context_of(checkpoint: Checkpoint) -> int:
 def _start(job: Job, shapes: list[Shape]) -> Engine:
     global _engine
     max_length = job.max_length or min(_context_of(job.checkpoints[0]), DEFAULT_MAX_LENGTH)
-    limits = Limits(job.slots, cells=max_length + MAX_TREE_NODES, rows=ROWS_PER_PASS)
-    if any(limits.slots * limits.cells * shape.attention_width >= 2**31 for shape in shapes):
-        raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
-    pool_mib = plan_pool_mib(shapes, limits, _dtype_of(job), gpus.free_bytes(job.gpu_index))
+    dtype, free_bytes = _dtype_of(job), gpus.free_bytes(job.gpu_index)
+    limits = Limits(1, cells=max_length + MAX_TREE_NODES, rows=ROWS_PER_PASS)
+    slots = job.slots or min(DEFAULT_SLOTS, spare_slots(shapes, limits, dtype, free_bytes) + 1)
+    limits = replace(limits, slots=min(slots, most_slots(shapes, limits.cells)))
+    pool_mib = plan_pool_mib(shapes, limits, dtype, free_bytes)
     native = load_engine()
     residents = [
         Resident(checkpoint.name, checkpoint.identity, shape)
@@ -83,7 +83,7 @@ def _start(job: Job, shapes: list[Shape]) -> Engine:
     # A forked child has none of Legion's threads to wait for.
     atexit.register(lambda: native.stop() if os.getpid() == process else None)
     # Recorded first, because Ctrl-C during the start is raised only after it.
-    _engine = Engine(job.gpu_index, _dtype_of(job), max_length, limits, residents)
+    _engine = Engine(job.gpu_index, dtype, max_length, limits, residents)
     native.start(gpu=job.gpu_index, pool_mib=pool_mib, **asdict(limits))
     return _engine
 
@@ -103,8 +103,6 @@ def _residents_for(job: Job, engine: Engine) -> list[Resident]:
         raise refuse(f"device {job.device}")
     if (job.max_length or 0) > engine.max_length:
         raise refuse(f"max_length {job.max_length}")
-    if job.slots > engine.limits.slots:
-        raise refuse(f"{job.slots} slots")
     # A model that drafts for itself needs two caches, so each resident serves once.
     free, chosen = list(engine.residents), []
     for checkpoint in job.checkpoints:

@@ -1,7 +1,7 @@
 """The size of Legion's GPU pool. It is fixed at start, and running out of it aborts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...errors import BackendError
 from .llama import Shape
@@ -11,6 +11,9 @@ MIB = 2**20
 _FIXED_BYTES = 16 * MIB
 # What cuBLAS and the loaded kernels allocate beside the pool.
 _OUTSIDE_BYTES = 384 * MIB
+_MAX_SLOTS = 64
+# Of the memory that one slot leaves free, the share that further slots may take unasked.
+_SPARE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,34 @@ def _model_bytes(shape: Shape, limits: Limits, item_bytes: int) -> int:
     )
 
 
-def plan_pool_mib(shapes: Sequence[Shape], limits: Limits, dtype: str, free_bytes: int) -> int:
+def _pool_bytes(shapes: Sequence[Shape], limits: Limits, dtype: str) -> int:
     item_bytes = 2 if dtype == "float16" else 4
-    pool = _FIXED_BYTES + sum(_model_bytes(shape, limits, item_bytes) for shape in shapes)
-    pool_mib = -(-pool // MIB)
+    return _FIXED_BYTES + sum(_model_bytes(shape, limits, item_bytes) for shape in shapes)
+
+
+def most_slots(shapes: Sequence[Shape], cells: int) -> int:
+    """The kernels index a layer's KV cache with 32 bits."""
+    slots = (2**31 - 1) // (cells * max(shape.attention_width for shape in shapes))
+    if not slots:
+        raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
+    return min(slots, _MAX_SLOTS)
+
+
+def spare_slots(shapes: Sequence[Shape], limits: Limits, dtype: str, free_bytes: int) -> int:
+    """How many slots can be added to `limits` while leaving room for others on the card."""
+    pool = _pool_bytes(shapes, limits, dtype)
+    slot = _pool_bytes(shapes, replace(limits, slots=limits.slots + 1), dtype) - pool
+    return max(0, int(_SPARE_SHARE * (free_bytes - _OUTSIDE_BYTES - pool) / slot))
+
+
+def plan_pool_mib(shapes: Sequence[Shape], limits: Limits, dtype: str, free_bytes: int) -> int:
+    pool_mib = -(-_pool_bytes(shapes, limits, dtype) // MIB)
     needed = pool_mib * MIB + _OUTSIDE_BYTES
     if needed > free_bytes:
-        remedies = ["lower max_length", "free the GPU of other work"]
-        remedies += ["use dtype 'float16'"] if item_bytes == 4 else []
-        remedies += ["drop the drafter"] if len(shapes) > 1 else []
+        remedies = [f"lower max_batch (now {limits.slots})"] if limits.slots > 1 else []
+        remedies += ["lower max_length", "free the GPU of other work"]
+        remedies += ["use dtype 'float16'"] if dtype != "float16" else []
+        remedies += ["drop a drafter"] if len(shapes) > 1 else []
         raise BackendError(
             f"not enough GPU memory: {needed // MIB} MiB needed, {free_bytes // MIB} MiB free. "
             f"You can {', '.join(remedies)}, or choose a smaller model."

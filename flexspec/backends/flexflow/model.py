@@ -13,6 +13,7 @@ from ..seam import Integers, Model, Scores, Work
 
 # A row is one bit of a 64-bit mask word.
 _MAX_TREE_ROWS = 64
+_MAX_MOVES = 3000
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,14 @@ class EngineModel(Model):
         super().__init__(name, vocab_size, max_length, slots)
         self._handle = handle
         self._process = os.getpid()
-        # The engine moves cells only as part of a pass, so these wait for the next one.
-        self._moves: list[tuple[int, int, int]] = []
+        # The engine moves cells only as part of a pass, so these wait for their slot's next one.
+        self._moves: list[list[tuple[int, int]]] = [[] for _ in range(slots)]
 
     def _compact(self, slot: int, committed: int, path: Integers) -> None:
-        if not committed and not len(path):
-            self._moves = [move for move in self._moves if move[0] != slot]
+        moves = [(source, to) for source, to in self._moves[slot] if to < committed]
         for depth in np.flatnonzero(path != np.arange(len(path))).tolist():
-            self._moves.append((slot, committed + int(path[depth]), committed + depth))
+            moves.append((committed + int(path[depth]), committed + depth))
+        self._moves[slot] = moves
 
     def _forward(self, works: list[Work], top_k: int, logits: bool) -> list[Scores]:
         if os.getpid() != self._process:
@@ -66,6 +67,10 @@ class EngineModel(Model):
         pieces: list[Piece] = []
         room = self._handle.rows
         for work in works:
+            slots = [work.slot, *(piece.work.slot for piece in pieces)]
+            if sum(len(self._moves[slot]) for slot in slots) > _MAX_MOVES:
+                yield pieces
+                pieces, room = [], self._handle.rows
             most = self._handle.rows if work.state.is_chain else _MAX_TREE_ROWS
             start = 0
             while start < len(work.tokens):
@@ -80,7 +85,7 @@ class EngineModel(Model):
 
     def _run(self, pieces: list[Piece], top_k: int, logits: bool) -> list[Any]:
         native = self._handle.native
-        segments, asked, offset = [], [], 0
+        segments, moves, asked, offset = [], [], [], 0
         for piece in pieces:
             work, span = piece.work, slice(piece.start, piece.stop)
             nodes = 0 if work.state.is_chain else work.resident + piece.stop
@@ -94,11 +99,12 @@ class EngineModel(Model):
                     positions=work.positions[span],
                 )
             )
+            moves += [native.Move(work.slot, *move) for move in self._moves[work.slot]]
+            self._moves[work.slot] = []
             inside = work.rows[(work.rows >= piece.start) & (work.rows < piece.stop)]
             asked.append(inside + (offset - piece.start))
             offset += piece.stop - piece.start
         rows = np.concatenate(asked)
         whole = np.empty((len(rows), self.vocab_size), self._handle.dtype) if logits else None
-        moves, self._moves = [native.Move(*move) for move in self._moves], []
         arrays = [*native.forward(self._handle.number, segments, moves, rows, top_k, whole)]
-        return arrays if whole is None else [*arrays, whole.astype(np.float32, copy=False)]
+        return arrays if whole is None else [*arrays, whole]

@@ -29,6 +29,8 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
     yield from _machine_obstacles(job.gpu_index)
     if job.dtype == "bfloat16":
         yield Obstacle("it has no bfloat16 kernels", "Use dtype 'float16', or backend 'torch'.")
+    if job.quantization_config is not None:
+        yield Obstacle("it has no kernels for quantised weights", _USE_TORCH)
     if (job.max_length or 0) > MAX_LENGTH:
         yield Obstacle(f"its context ends at {MAX_LENGTH} tokens", "Lower max_length.")
     for checkpoint in job.checkpoints:

@@ -1,0 +1,79 @@
+"""The options of `LLM` and its calls, as flags."""
+
+import argparse
+import json
+from typing import Any
+
+from ..options import (
+    BACKENDS,
+    DEFAULT_GAMMA,
+    DEFAULT_TREE,
+    MODES,
+    SAMPLERS,
+    DecodeOptions,
+    LoadOptions,
+    names_of,
+)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("loading").add_argument
+    add("--model", required=True, help="the target: a Hugging Face id or a folder")
+    add("--draft", action="append", help="a smaller model, or ngram; repeat it for several")
+    add("--backend", choices=BACKENDS)
+    add("--dtype", help="float16, bfloat16 or float32")
+    add("--device", help="cpu, cuda or cuda:N")
+    add("--max-length", type=int, metavar="N", help="limit on prompt and output together")
+    add("--max-batch", type=int, metavar="N", help="prompts that run at once")
+    add(
+        "--quantization-config",
+        type=json_object,
+        metavar="JSON",
+        help='for the target, on torch: {"quant_method": "bitsandbytes", "load_in_4bit": true}',
+    )
+
+
+def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = parser.add_argument_group("decoding").add_argument
+    tree = ",".join(map(str, DEFAULT_TREE))
+    add("--mode", choices=MODES, help="auto, the default, drafts as much as pays")
+    add("--gamma", type=int, metavar="N", help=f"drafts a step in sequence mode ({DEFAULT_GAMMA})")
+    add("--tree", type=integers, metavar="WIDTHS", help=f"width at each depth ({tree})")
+    add("--max-new-tokens", type=int, metavar="N", default=max_new_tokens, help="(%(default)s)")
+    add("--temperature", type=float, metavar="T", help="0, the default, is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    add("--seed", type=int, metavar="N", help="repeats a sampled output")
+    add("--sampler", choices=SAMPLERS, help="how sampled drafts are verified")
+    add("--stop", action="append", metavar="TEXT", help="ends the text; repeat it for several")
+    add("--stop-token-ids", type=integers, metavar="IDS", help="ids that end the text, as EOS does")
+    add("--ignore-eos", action="store_true", help="go on past EOS")
+    add(
+        "--reuse-cache",
+        action=argparse.BooleanOptionalAction,
+        help="skip the start of a prompt that is still in the KV cache (on in a chat)",
+    )
+
+
+def given(arguments: argparse.Namespace, kind: type[LoadOptions | DecodeOptions]) -> dict[str, Any]:
+    values = {name: getattr(arguments, name) for name in names_of(kind)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of whole numbers such as 1,1,3"
+        ) from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"name": 1}}')
+    return value

@@ -1,0 +1,140 @@
+"""flexspec chat: answers go to stdout; figures and everything else to stderr."""
+
+import argparse
+import json
+import sys
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import Any
+
+from ..checkpoints import Checkpoint
+from ..errors import FlexSpecError, OptionError, PromptError
+from ..llm import LLM
+from ..options import ChatOptions, LoadOptions, parse
+from .arguments import add_decoding, add_loading, given, json_object
+from .chat_commands import HELP, SETTINGS, changed, options_of
+from .terminal import echo, figures, write
+
+_MAX_NEW_TOKENS = 512
+_SAMPLE = [{"role": "user", "content": "Hi"}]
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("chat", help="talk to a model", allow_abbrev=False)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="the template's switch")
+    add("--template-options", type=json_object, metavar="JSON", help="its other variables")
+    add("--colour", "--color", action="store_true", help="show accepted drafts in green")
+    add("--json", action="store_true", help="write each answer's result as a line of JSON")
+    add_loading(parser)
+    add_decoding(parser, _MAX_NEW_TOKENS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    loading, settings = given(arguments, LoadOptions), given(arguments, ChatOptions)
+    # Mistakes should not cost a load.
+    options = parse(ChatOptions, settings)
+    options.speculation(len(parse(LoadOptions, loading).draft))
+    template = Checkpoint(arguments.model).chat_template
+    template.render(_SAMPLE, options.thinking, options.template_options)
+
+    settings |= {"mode": options.mode, "colour": arguments.colour}
+    chat = Chat(LLM(**{"max_batch": 1} | loading), settings, arguments.system, arguments.json)
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        write(sys.stderr, "Type /help for commands, and Ctrl-D to leave.")
+    while True:
+        try:
+            chat.handle(_read_message())
+        except EOFError:
+            return
+        except FlexSpecError as error:
+            write(sys.stderr, f"flexspec: error: {error}")
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            write(sys.stderr, " (stopped)")
+
+
+def _read_message() -> str:
+    lines: list[str] = []
+    while not lines or lines[-1].endswith("\\"):
+        try:
+            line = _read_line("... " if lines else ">>> ")
+        except EOFError:
+            if not lines:
+                raise
+            break
+        lines.append(line.removeprefix("\ufeff").removesuffix("\r"))
+    return "\n".join(line.removesuffix("\\") for line in lines)
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdin.isatty() and not sys.stdout.isatty():
+        write(sys.stderr, prompt, end="")
+    try:
+        return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "")
+    except UnicodeDecodeError as error:
+        raise PromptError(f"the input is not {error.encoding} text") from None
+
+
+class Chat:
+    def __init__(self, llm: LLM, settings: dict[str, Any], system: str | None, as_json: bool):
+        self._llm = llm
+        self._settings = settings
+        self._system = system
+        self._as_json = as_json
+        self._turns: list[dict[str, str]] = []
+
+    def handle(self, line: str) -> None:
+        """Raises EOFError to leave. After any other error, the chat is as it was."""
+        if line.startswith("/") and not line.startswith("//"):
+            command, _, value = line[1:].partition(" ")
+            self._obey(command.replace("_", "-"), value.strip())
+        elif line.strip():
+            self._answer(line.removeprefix("/"))
+
+    def _obey(self, command: str, value: str) -> None:
+        if command in SETTINGS:
+            settings = changed(self._settings, command, value)
+            self._llm.stream_chat(_SAMPLE, **options_of(settings)).close()  # only checks them
+            self._settings = settings
+        elif command == "system":
+            self._system = value
+        elif command == "clear":
+            self._turns = []
+        elif command == "settings":
+            in_use = options_of(self._settings).items()
+            write(sys.stderr, ", ".join(f"{name} {value}" for name, value in in_use))
+        elif command == "help":
+            write(sys.stderr, HELP)
+        elif command in ("quit", "exit"):
+            raise EOFError
+        else:
+            raise OptionError(f"there is no command /{command}. /help lists them.")
+
+    def _answer(self, text: str) -> None:
+        question = {"role": "user", "content": text}
+        system = [{"role": "system", "content": self._system}] if self._system else []
+        try:
+            stream = self._llm.stream_chat(
+                [*system, *self._turns, question], **options_of(self._settings)
+            )
+        except PromptError as error:
+            raise PromptError(f"{error} (/clear starts anew)" if self._turns else error) from None
+        pieces = stream if self._as_json else echo(stream, self._settings.get("colour", False))
+        answer, result = "", None
+        try:
+            with closing(pieces):
+                for piece in pieces:
+                    answer, result = answer + piece.text, piece.result
+        finally:
+            if answer or result:  # what was shown before Ctrl-C is part of the conversation
+                self._turns += [question, {"role": "assistant", "content": answer}]
+        assert result
+        if self._as_json:
+            write(sys.stdout, json.dumps(asdict(result)))
+        write(sys.stderr, figures(result))

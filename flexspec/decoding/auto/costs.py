@@ -1,0 +1,71 @@
+import functools
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..drafters import Timing
+
+# In steps. An old timing counts as ever cheaper, until that size is tried again. So the worse a
+# choice was, the longer it rests. A lone timing may have been a warm-up.
+_HALF_LIFE = 512
+_LONE_HALF_LIFE = 64
+_FRESH = 16
+
+
+@dataclass
+class _Point:
+    timings: deque[Timing] = field(default_factory=lambda: deque(maxlen=3))
+    step: int = 0
+
+    @property
+    def typical(self) -> Timing:
+        return sorted(self.timings, key=lambda each: each.seconds)[(len(self.timings) - 1) // 2]
+
+    def discount(self, step: int) -> float:
+        half_life = _HALF_LIFE if len(self.timings) > 1 else _LONE_HALF_LIFE
+        return math.pow(0.5, (step - self.step) / half_life)
+
+
+class CostCurve:
+    """The time of one model's pass by its number of rows. What is unknown counts as cheap."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, _Point] = {}  # one for each half of an octave
+
+    @property
+    def most_rows(self) -> int:
+        return self._points[max(self._points)].typical.rows if self._points else 0
+
+    def record(self, timing: Timing, step: int) -> bool:
+        """Whether this is news: a size that was timed seldom, or long ago."""
+        size = round(2 * math.log2(timing.rows))
+        point = self._points.get(size) or _Point()
+        is_news = len(point.timings) < 2 or step - point.step > _FRESH
+        point.timings.append(timing)
+        point.step = step
+        self._points[size] = point
+        return is_news
+
+    def estimate(self, step: int) -> Callable[[int], float]:
+        points = [self._points[size] for size in sorted(self._points)]
+        if not points:
+            return lambda rows: 0.0
+        sizes, seconds = np.array([point.typical for point in points]).T
+        # More rows never take less time.
+        seconds = np.minimum.accumulate(seconds[::-1])[::-1]
+        seconds = np.maximum.accumulate(seconds * [point.discount(step) for point in points])
+        growth = 0.0
+        if len(points) > 1 and seconds[0] > 0:
+            growth = math.log(seconds[-1] / seconds[0]) / math.log(sizes[-1] / sizes[0])
+
+        @functools.cache
+        def seconds_for(rows: int) -> float:
+            if rows < sizes[0]:
+                return float(seconds[0] * rows / sizes[0])
+            beyond = max(1, rows / sizes[-1])
+            return float(np.interp(rows, sizes, seconds) * beyond ** min(growth, 1))
+
+        return seconds_for

@@ -1,0 +1,138 @@
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..drafters import Draft, Drafter, Timing
+from ..request import Request
+from ..shape import Shape
+from .acceptance import Acceptance
+from .candidates import SIZES, Candidate, candidates
+from .costs import CostCurve
+
+Outcome = tuple[list[Draft], list[int], list[int]]
+
+_STEPS_PER_PLAN = 16
+# Timings are noisy, so a drafter has to promise this much.
+_LEAST_SPEED_UP = 1.03
+# A tree grows by at most this factor beyond the largest pass that has been timed.
+_MOST_GROWTH = 4
+# A shorter backlog costs about one pass.
+_LONG_BACKLOG = 64
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """One step of one request, in a batch whose requests all do alike."""
+
+    seconds: float
+    tokens: float = 1
+    rows: int = 1
+    trees: dict[int, Candidate] = field(default_factory=dict)
+
+    @property
+    def seconds_per_token(self) -> float:
+        return self.seconds / self.tokens
+
+
+class Planner:
+    """Picks the shape of each drafter's tree for the most tokens a second. It may pick none."""
+
+    def __init__(self, drafters: Sequence[Drafter]) -> None:
+        self._drafters = drafters
+        self._acceptance = [Acceptance() for _ in drafters]
+        self._drafting = [CostCurve() for _ in drafters]
+        self._verifying = CostCurve()
+        self._reading_seconds: dict[int, float] = {}  # per token of a drafter's backlog
+        self._step = 0
+        self._plans: dict[int, tuple[dict[int, Shape], float]] = {}  # by batch size
+
+    def shapes(self, requests: Mapping[int, Request], batch: int) -> dict[int, list[Shape | None]]:
+        """For the request in each slot, a shape for each drafter, or None if it sits out."""
+        if batch not in self._plans:
+            self._plans[batch] = self._plan(batch)
+        chosen, saving = self._plans[batch]
+
+        def shape_for(index: int, slot: int, request: Request) -> Shape | None:
+            if self._drafters[index].is_free:
+                return chosen.get(index) or Shape()  # it still guesses, to be measured
+            # Half, since the output may end early.
+            budget = saving * request.remaining / 2
+            joins = index in chosen and self._can_catch_up(index, slot, request, budget)
+            return chosen[index] if joins else None
+
+        return {
+            slot: [shape_for(index, slot, request) for index in range(len(self._drafters))]
+            for slot, request in requests.items()
+        }
+
+    def observe(
+        self, drafting: Sequence[list[Timing]], verifying: Timing, outcomes: Sequence[Outcome]
+    ) -> None:
+        self._step += 1
+        news = [self._verifying.record(verifying, self._step)]
+        for curve, timings in zip(self._drafting, drafting, strict=True):
+            news += [curve.record(timing, self._step) for timing in timings]
+        for index, timings in enumerate(drafting):
+            if timings and timings[0].rows >= _LONG_BACKLOG:
+                self._reading_seconds[index] = timings[0].seconds / timings[0].rows
+        for acceptance in self._acceptance:
+            acceptance.age()
+        for drafts, path, tokens in outcomes:
+            accepted = {each.drafter: len(each.nodes & set(path)) for each in drafts if each.nodes}
+            for draft in drafts:
+                acceptance = self._acceptance[draft.drafter]
+                acceptance.observe(draft, path, tokens)
+                others = [count for index, count in accepted.items() if index != draft.drafter]
+                if draft.nodes and others:
+                    acceptance.compare(accepted[draft.drafter], max(others))
+        is_early = self._step < _STEPS_PER_PLAN
+        if any(news) or is_early or not self._step % _STEPS_PER_PLAN:
+            self._plans = {}
+
+    def _plan(self, batch: int) -> tuple[dict[int, Shape], float]:
+        """The shapes, and the seconds that they should save a request for each token."""
+        verify_seconds = self._verifying.estimate(self._step)
+        most_rows = min(_MOST_GROWTH * self._verifying.most_rows // batch, SIZES[-1] + 1)
+
+        def best_with(index: int, base: _Plan) -> _Plan:
+            acceptance = self._acceptance[index]
+            draft_seconds = self._drafting[index].estimate(self._step)
+            best = base
+            for tree in candidates(acceptance.rates, most_rows - base.rows):
+                rows = base.rows + len(tree.parents)
+                seconds = verify_seconds(batch * rows) - verify_seconds(batch * base.rows)
+                seconds += sum(draft_seconds(batch * each) for each in tree.drafter_rows)
+                tokens = tree.accepted * (acceptance.novelty if base.trees else 1)
+                plan = _Plan(
+                    base.seconds + acceptance.offer_rate * seconds,
+                    base.tokens + acceptance.offer_rate * tokens,
+                    rows,
+                    base.trees | {index: tree},
+                )
+                best = min(best, plan, key=lambda each: each.seconds_per_token)
+            return best
+
+        plan = plain = _Plan(verify_seconds(batch))
+        # The best drafter alone, then each other one that adds to it.
+        while unused := [index for index in range(len(self._drafters)) if index not in plan.trees]:
+            best = min((best_with(i, plan) for i in unused), key=lambda p: p.seconds_per_token)
+            if best.seconds_per_token * _LEAST_SPEED_UP >= plan.seconds_per_token:
+                break
+            plan = best
+        shapes = {index: Shape(tree.parents) for index, tree in plan.trees.items()}
+        return shapes, (plain.seconds_per_token - plan.seconds_per_token) / batch
+
+    def _can_catch_up(self, index: int, slot: int, request: Request, budget: float) -> bool:
+        """A long prompt can cost a drafter more than it saves on a short answer."""
+        drafter = self._drafters[index]
+        backlog = drafter.backlog(request, slot)
+        if backlog <= _LONG_BACKLOG:
+            return True
+        if index not in self._reading_seconds:
+            half = _LONG_BACKLOG // 2
+            drafter.read(request, slot, half)  # the first pass may be a warm-up
+            started = time.perf_counter()
+            drafter.read(request, slot, half)
+            self._reading_seconds[index] = (time.perf_counter() - started) / half
+            backlog -= _LONG_BACKLOG
+        return backlog * self._reading_seconds[index] <= budget

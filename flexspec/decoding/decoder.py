@@ -1,0 +1,122 @@
+"""One step for a batch: read prompts, draft, verify, commit."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..backends.seam import CHUNK, Extension, Model, Scores
+from ..errors import ModelError
+from .auto import Planner
+from .drafters import Draft, Drafter, Timing
+from .request import Request
+from .shape import Shape
+from .tree import Tree
+
+Batch = Mapping[int, Request]
+
+
+class Decoder:
+    """A target with its drafters."""
+
+    def __init__(self, target: Model, drafters: Sequence[Drafter], max_batch: int) -> None:
+        self.target = target
+        self.drafters = drafters
+        self.max_batch = max_batch
+        # Sampling has other costs and another acceptance than greedy decoding.
+        self._planners = {sampled: Planner(drafters) for sampled in (False, True)}
+
+    def advance(self, batch: Batch) -> None:
+        """`batch` maps slots to their requests. Each gets a step, or a chunk of its prompt read."""
+        reading, ready = {}, {}
+        for slot, request in batch.items():
+            held = self.target.rewind(slot, request.text[:-1])
+            if request.generated and held == len(request.text) - 1:
+                ready[slot] = request
+            else:
+                reading[slot] = request
+        if reading:
+            self._read_prompts(reading)
+        if ready:
+            self._speculate(ready)
+
+    def release(self, slot: int) -> None:
+        self.target.release(slot)
+        for drafter in self.drafters:
+            drafter.release(slot)
+
+    def _read_prompts(self, batch: Batch) -> None:
+        """Stops at about a chunk in all, so that long prompts do not hold up running requests."""
+        extensions: list[Extension] = []
+        for slot, request in batch.items():
+            if sum(len(extension.tokens) for extension in extensions) >= CHUNK:
+                break
+            held = self.target.committed(slot)
+            if request.started_at is None:
+                request.cached_tokens, request.started_at = held, time.perf_counter()
+            # A request that lost its slot has its root already.
+            unseen = request.text[held : -1 if request.generated else None]
+            yields_token = not request.generated and len(unseen) <= CHUNK
+            rows = [len(unseen) - 1] if yields_token else []
+            extensions.append(Extension(slot, unseen[:CHUNK], rows=rows))
+        for extension, scores in zip(extensions, self._score(batch, extensions), strict=True):
+            self.target.keep(extension.slot, range(len(extension.tokens)))
+            if extension.rows:
+                request = batch[extension.slot]
+                self._verify(request, Tree(int(request.text[-1])), scores)
+
+    def _speculate(self, batch: Batch) -> None:
+        planned = {slot: request for slot, request in batch.items() if request.shape is None}
+        planner = self._planners[_is_sampled(planned)]
+        shapes = planner.shapes(planned, len(batch)) if planned else {}
+        trees = {slot: Tree(int(request.text[-1])) for slot, request in batch.items()}
+        drafts: dict[int, list[Draft]] = {slot: [] for slot in batch}
+        drafting = []
+        for index, drafter in enumerate(self.drafters):
+            for slot, request in batch.items():
+                shape: Shape | None = request.shape or shapes[slot][index]
+                if shape and (shape.children[0] or request.shape is None):
+                    drafts[slot].append(Draft(request, slot, trees[slot], shape, index))
+            own = [draft for each in drafts.values() for draft in each if draft.drafter == index]
+            drafting.append(drafter.grow(own))
+
+        started = time.perf_counter()
+        extensions = [Extension(slot, tree.tokens, tree.parents) for slot, tree in trees.items()]
+        outcomes = []
+        for slot, scores in zip(trees, self._score(batch, extensions), strict=True):
+            path, tokens = self._verify(batch[slot], trees[slot], scores)
+            self.target.keep(slot, path)
+            for draft in drafts[slot]:
+                self.drafters[draft.drafter].keep(draft, path)
+            if slot in planned:
+                outcomes.append((drafts[slot], path, tokens))
+        if planned:
+            verifying = Timing(sum(map(len, trees.values())), time.perf_counter() - started)
+            planner.observe(drafting, verifying, outcomes)
+
+    def _score(self, batch: Batch, extensions: list[Extension]) -> list[Scores]:
+        return self.target.extend(extensions, logits=_is_sampled(batch))
+
+    def _verify(self, request: Request, tree: Tree, scores: Scores) -> tuple[list[int], list[int]]:
+        """Follow the target's choices down the tree. Returns the nodes, and the token after each."""
+        path: list[int] = []
+        tokens: list[int] = []
+        node: int | None = 0
+        while node is not None and np.isfinite(scores.logprobs[node, 0]):
+            position = request.generated + len(path)
+            tokens.append(request.verifier.choose(scores, node, tree.proposals[node], position))
+            path.append(node)
+            node = tree.child(node, tokens[-1])
+        if tokens:
+            request.commit(tokens, tree.side_branch_at(path))
+        else:
+            request.error = ModelError(
+                f"{self.target.name} gave logits that are not finite. If it overflows in half "
+                "precision, use dtype 'float32' (on FlexFlow, in a new process). If not, its "
+                "weights are damaged."
+            )
+        return path, tokens
+
+
+def _is_sampled(batch: Batch) -> bool:
+    return any(request.verifier.target_needs_logits for request in batch.values())

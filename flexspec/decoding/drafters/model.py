@@ -1,0 +1,130 @@
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...backends.seam import CHUNK, Extension, Integers, Model, Scores
+from ..request import Request
+from .drafter import RANKS, Draft, Drafter, Timing
+
+# After sitting out a few steps, the pass that catches up also shows how it would have done.
+_HINDSIGHT_ROWS = range(4, 17)
+
+
+@dataclass
+class _Growth:
+    draft: Draft
+    max_depth: int
+    level: list[tuple[int, int]]
+    """The places to expand next, each with its node."""
+
+
+class ModelDrafter(Drafter):
+    """Grows the trees of a whole batch one level a pass, from a smaller model's scores."""
+
+    is_free = False
+
+    def __init__(self, model: Model, target_vocab: int) -> None:
+        self._model = model
+        self._lacks_tokens = model.vocab_size < target_vocab
+
+    def grow(self, drafts: Sequence[Draft]) -> list[Timing]:
+        timings = []
+        growths: list[_Growth] = []
+        extensions = []
+        for draft in drafts:
+            if draft.max_depth and draft.shape.children[0]:
+                text = self._view(draft.request)
+                room = self._model.max_length - len(text) + 1
+                growths.append(_Growth(draft, min(draft.max_depth, room), [(0, 0)]))
+                extensions.append(self._catch_up(draft, text))
+        depth = 0
+        while growths:
+            started = time.perf_counter()
+            found = self._score(growths, extensions)
+            for growth, extension, scores in zip(growths, extensions, found, strict=True):
+                if not depth:
+                    self._model.keep(extension.slot, range(len(extension.tokens)))
+                    _look_back(growth.draft, scores)
+                _expand(growth, scores, depth)
+            rows = sum(len(extension.tokens) for extension in extensions)
+            timings.append(Timing(rows, time.perf_counter() - started))
+            depth += 1
+            growths = [each for each in growths if each.level and depth < each.max_depth]
+            extensions = [_next_level(growth) for growth in growths]
+        return timings
+
+    def backlog(self, request: Request, slot: int) -> int:
+        text = self._view(request)
+        return len(text) - self._model.shared_prefix(slot, text)
+
+    def read(self, request: Request, slot: int, count: int) -> None:
+        text = self._view(request)
+        held = self._model.rewind(slot, text)
+        self._model.extend_chain(slot, text[held : held + count])
+
+    def keep(self, draft: Draft, path: Sequence[int]) -> None:
+        # What it never ran, a leaf or another drafter's branch, it catches up on next time.
+        self._model.keep(draft.slot, [draft.cells[node] for node in path if node in draft.cells])
+
+    def release(self, slot: int) -> None:
+        self._model.release(slot)
+
+    def _view(self, request: Request) -> Integers:
+        """The text as far as this model can take it. It depends on the text alone, for seeds."""
+        text, limit = request.text, self._model.max_length
+        if len(text) > limit:
+            # Dropping half at a time keeps the cache good for long. Attention needs the first token.
+            stride = max(1, limit // 2)
+            dropped = -((limit - len(text)) // stride) * stride
+            text = np.concatenate([text[:1], text[1 + dropped :]])
+        return np.where(text < self._model.vocab_size, text, 0) if self._lacks_tokens else text
+
+    def _catch_up(self, draft: Draft, text: Integers) -> Extension:
+        held = self._model.rewind(draft.slot, text[:-1])
+        while len(text) - held > CHUNK:
+            self._model.extend_chain(draft.slot, text[held : held + CHUNK])
+            held += CHUNK
+        unseen = len(text) - held
+        earlier = min(unseen - 1, draft.request.generated, _HINDSIGHT_ROWS[-1])
+        if not draft.is_measured or earlier not in _HINDSIGHT_ROWS:
+            earlier = 0
+        return Extension(draft.slot, text[held:], rows=range(unseen - 1 - earlier, unseen))
+
+    def _score(self, growths: list[_Growth], extensions: list[Extension]) -> list[Scores]:
+        needs_logits = [each.draft.request.verifier.drafter_needs_logits for each in growths]
+        wanted = [
+            growth.draft.wanted(place)
+            for growth, has_logits in zip(growths, needs_logits, strict=True)
+            for place, _ in growth.level
+            if not has_logits
+        ]
+        top_k = min(max(wanted, default=1), self._model.vocab_size)
+        return self._model.extend(extensions, top_k, logits=any(needs_logits))
+
+
+def _look_back(draft: Draft, scores: Scores) -> None:
+    request, earlier = draft.request, len(scores.ids) - 1
+    for row in range(earlier):
+        position = request.generated - earlier + row
+        choices = request.verifier.propose(scores, row, RANKS, position, origin=())
+        draft.hindsight.append((choices.tokens, int(request.text[row - earlier])))
+
+
+def _expand(growth: _Growth, scores: Scores, depth: int) -> None:
+    draft, level, growth.level = growth.draft, growth.level, []
+    request = draft.request
+    for row, (place, node) in enumerate(level, start=len(scores.ids) - len(level)):
+        choices = request.verifier.propose(
+            scores, row, draft.wanted(place), request.generated + depth, (draft.drafter, place)
+        )
+        growth.level += draft.add(place, node, choices)
+
+
+def _next_level(growth: _Growth) -> Extension:
+    tree, cells = growth.draft.tree, growth.draft.cells
+    nodes = [node for _, node in growth.level]
+    parents = [cells.get(tree.parents[node], -1) for node in nodes]  # the root is committed
+    cells.update(zip(nodes, range(len(cells), len(cells) + len(nodes)), strict=True))
+    return Extension(growth.draft.slot, [tree.tokens[node] for node in nodes], parents)

@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...backends.seam import Integers
+from ..tree import Proposal
+from .drafter import Draft, Drafter, Timing
+
+MAX_NGRAM = 8
+MAX_MATCHES = 16
+
+
+class NgramDrafter(Drafter):
+    """Proposes what followed the text's last tokens where they occurred before."""
+
+    def grow(self, drafts: Sequence[Draft]) -> list[Timing]:
+        for draft in drafts:
+            text = draft.request.text
+            level = [(0, 0, continuations(text))]
+            for depth in range(draft.max_depth):
+                level = [below for each in level for below in _expand(draft, text, depth, *each)]
+                if not level:
+                    break
+        return []
+
+
+def continuations(text: Integers) -> list[int]:
+    """The index after each earlier match of the text's end: the longest first, then the latest."""
+    ends = np.flatnonzero(text[:-1] == text[-1])[::-1]
+    by_length = []
+    for back in range(1, min(MAX_NGRAM, len(text))):
+        if not len(ends):
+            break
+        longer = (ends >= back) & (text[ends - back] == text[-1 - back])
+        by_length.append(ends[~longer])
+        ends = ends[longer]
+    starts: list[int] = (np.concatenate([ends, *by_length[::-1]])[:MAX_MATCHES] + 1).tolist()
+    return starts
+
+
+def _expand(
+    draft: Draft, text: Integers, depth: int, place: int, node: int, starts: list[int]
+) -> list[tuple[int, int, list[int]]]:
+    by_token: dict[int, list[int]] = {}
+    for start in starts:
+        # A match that runs into the end of the text is a repetition, and goes round again.
+        by_token.setdefault(int(text[start + depth % (len(text) - start)]), []).append(start)
+    if not by_token:
+        return []
+    below = draft.add(place, node, Proposal(list(by_token)))
+    return [(place, node, by_token[draft.tree.tokens[node]]) for place, node in below]

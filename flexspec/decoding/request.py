@@ -1,0 +1,118 @@
+"""One prompt on its way through the scheduler."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..backends.seam import Integers
+from ..result import FinishReason
+from .detokenizer import Decode, Detokenizer
+from .shape import Shape
+from .stopping import Stopping
+from .verifiers import Verifier
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one pass of the target yielded."""
+
+    tokens: list[int]
+    texts: list[str]
+    """For each token, the text that became final with it."""
+    drafted: int = 0
+    """How many of the tokens, from the first, were accepted drafts."""
+    took_side_branch: bool = False
+    finish_reason: FinishReason | None = None
+    ended_at: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True)
+class _Progress:
+    steps: int
+    length: int
+    detokenizer: Detokenizer
+    held_text: str = ""
+
+
+class Request:
+    """Needs nothing from a KV cache to go on, so it can lose its slot between any two steps."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        verifier: Verifier,
+        stopping: Stopping,
+        decode: Decode,
+        shape: Shape | None = None,
+        reuses_cache: bool = False,
+    ) -> None:
+        """Without a `shape` for its drafts, the planner picks one at each step."""
+        self.prompt_length = len(prompt)
+        self.verifier = verifier
+        self.shape = shape
+        self.reuses_cache = reuses_cache
+        self.cached_tokens = 0
+        self.started_at: float | None = None
+        self.error: Exception | None = None
+        self._stopping = stopping
+        self._tokens = np.empty(len(prompt) + stopping.max_new_tokens, np.int32)
+        self._tokens[: len(prompt)] = prompt
+        self._steps = [] if stopping.max_new_tokens else [Step([], [], finish_reason="length")]
+        self._progress = _Progress(
+            len(self._steps), len(prompt), Detokenizer(decode, tuple(prompt))
+        )
+
+    @property
+    def text(self) -> Integers:
+        """The prompt and the output so far."""
+        return self._tokens[: self._progress.length]
+
+    @property
+    def generated(self) -> int:
+        return self._progress.length - self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        return self._stopping.max_new_tokens - self.generated
+
+    @property
+    def step_count(self) -> int:
+        return self._progress.steps
+
+    @property
+    def is_over(self) -> bool:
+        count = self.step_count
+        return self.error is not None or bool(count and self._steps[count - 1].finish_reason)
+
+    def steps(self, first: int = 0) -> list[Step]:
+        return self._steps[first : self.step_count]
+
+    def commit(self, tokens: list[int], side_branch_at: int | None = None) -> None:
+        """Take accepted drafts and the target's own token, up to where plain decoding would stop.
+
+        Only the last line changes what others see, so Ctrl-C cannot leave half a step behind.
+        """
+        before = self._progress
+        detokenizer, held = before.detokenizer, before.held_text
+        texts: list[str] = []
+        reason = None
+        for count, token in enumerate(tokens, start=self.generated + 1):
+            detokenizer, settled = detokenizer.add(token)
+            unshown = held + settled + detokenizer.unsettled
+            cut = self._stopping.find(unshown)
+            reason = self._stopping.reason(token, count) if cut is None else "stop"
+            if reason:
+                texts.append(unshown[:cut])
+                break
+            shown, held = self._stopping.split(held + settled)
+            texts.append(shown)
+
+        kept = tokens[: len(texts)]
+        length = before.length + len(kept)
+        self._tokens[before.length : length] = kept
+        took_side_branch = side_branch_at is not None and side_branch_at < len(kept)
+        drafted = min(len(kept), len(tokens) - 1)
+        self._steps[before.steps :] = [Step(kept, texts, drafted, took_side_branch, reason)]
+        self._progress = _Progress(before.steps + 1, length, detokenizer, held)

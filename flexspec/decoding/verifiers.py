@@ -1,0 +1,167 @@
+"""How a request picks the target's tokens, and which drafts suit that way of picking.
+
+A draw is a race: each token gets an exponential time, and the least time over probability wins.
+Unlike a search of the cumulative sum, that does not change with the last bits of the logits, which
+depend on the batch. All random numbers are keyed by the seed and by a position in the output.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.seam import Scores
+from .distribution import Distribution, Logits, Probabilities
+from .tree import Proposal
+
+Times = NDArray[np.float64]
+Origin = tuple[int, ...]
+
+
+class Verifier(ABC):
+    """Serves one request. A `position` counts new tokens from 0."""
+
+    target_needs_logits = False
+    drafter_needs_logits = False
+
+    def __init__(self, vocab: int) -> None:
+        self._vocab = vocab
+
+    @abstractmethod
+    def choose(self, scores: Scores, row: int, proposals: Sequence[Proposal], position: int) -> int:
+        """The token to emit, from the target's scores at a node and what was drafted below it."""
+
+    def propose(
+        self, scores: Scores, row: int, count: int, position: int, origin: Origin
+    ) -> Proposal:
+        """Up to `count` drafts from a drafter's scores. `origin` is unique to the call."""
+        return Proposal([t for t in scores.ids[row, :count].tolist() if t < self._vocab])
+
+
+class Greedy(Verifier):
+    def choose(self, scores: Scores, row: int, proposals: Sequence[Proposal], position: int) -> int:
+        return int(scores.ids[row, 0])
+
+
+class Naive(Verifier):
+    """Draws from the target alone. A draft is accepted if it happens to be the token drawn."""
+
+    target_needs_logits = True
+
+    def __init__(self, vocab: int, distribution: Distribution, seed: int | None) -> None:
+        super().__init__(vocab)
+        self._distribution = distribution
+        self._entropy = np.random.SeedSequence(seed).entropy
+
+    def choose(self, scores: Scores, row: int, proposals: Sequence[Proposal], position: int) -> int:
+        return self._draw(self._distribution.of(_logits(scores, row)), position)
+
+    def _draw(self, probabilities: Probabilities, position: int) -> int:
+        return int((probabilities / self._times(position)).argmax())
+
+    def _random(self, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=key))
+
+    def _times(self, position: int, origin: Origin = ()) -> Times:
+        # In float32, one time in 2^23 is zero, and its token would win however unlikely it is.
+        return self._random(position, *origin).standard_exponential(self._vocab)
+
+    def _draw_drafts(self, logits: Logits, count: int, times: Times) -> Proposal:
+        """The first `count` of a race, which are draws without replacement."""
+        logits = logits[: self._vocab]
+        if len(logits) < self._vocab:
+            logits = np.pad(logits, (0, self._vocab - len(logits)), constant_values=-np.inf)
+        if not np.isfinite(logits.max()):
+            return Proposal([])
+        probabilities = self._distribution.of(logits)
+        speeds = probabilities / times
+        tokens = _largest(speeds, count)
+        if not speeds[tokens[-1]]:
+            # Top-k or top-p left too few. The target may still want the next best.
+            tokens = tokens[speeds[tokens] > 0]
+            others = _largest(np.where(speeds > 0, -np.inf, logits), count - len(tokens))
+            tokens = np.append(tokens, others[np.isfinite(logits[others]) & (speeds[others] == 0)])
+        return Proposal(tokens.tolist(), probabilities)
+
+
+class Coupled(Naive):
+    """Drafters run the same race as the target, so they tend to have the same winner.
+
+    The tokens are those of plain decoding with this seed, whatever was drafted.
+    """
+
+    drafter_needs_logits = True
+
+    def __init__(self, vocab: int, distribution: Distribution, seed: int | None) -> None:
+        super().__init__(vocab, distribution, seed)
+        self._races: dict[int, Times] = {}
+
+    def choose(self, scores: Scores, row: int, proposals: Sequence[Proposal], position: int) -> int:
+        token = super().choose(scores, row, proposals, position)
+        self._races = {later: times for later, times in self._races.items() if later > position}
+        return token
+
+    def propose(
+        self, scores: Scores, row: int, count: int, position: int, origin: Origin
+    ) -> Proposal:
+        return Proposal(self._draw_drafts(_logits(scores, row), count, self._times(position)).tokens)
+
+    def _times(self, position: int, origin: Origin = ()) -> Times:
+        if position not in self._races:
+            self._races[position] = super()._times(position)
+        return self._races[position]
+
+
+class MultiStep(Naive):
+    """SpecInfer's sampling: tries each draft against what earlier rejections left of the target."""
+
+    drafter_needs_logits = True
+
+    def propose(
+        self, scores: Scores, row: int, count: int, position: int, origin: Origin
+    ) -> Proposal:
+        return self._draw_drafts(_logits(scores, row), count, self._times(position, origin))
+
+    def choose(self, scores: Scores, row: int, proposals: Sequence[Proposal], position: int) -> int:
+        residual = self._distribution.of(_logits(scores, row))
+        coins = self._random(position, 0)
+        for proposal in proposals:
+            drawn_from = proposal.drawn_from
+            undrawn = np.zeros(self._vocab) if drawn_from is None else drawn_from.copy()
+            for token in proposal.tokens:
+                if undrawn[token]:
+                    undrawn /= undrawn.sum()
+                else:
+                    undrawn[token] = 1  # it was not drawn, so it counts as certain
+                if coins.random() * undrawn[token] < residual[token]:
+                    return token
+                excess = np.maximum(residual - undrawn, 0)
+                if total := excess.sum():
+                    residual = excess / total
+                undrawn[token] = 0
+        return self._draw(residual, position)
+
+
+SAMPLERS = {"multistep": MultiStep, "coupled": Coupled, "naive": Naive}
+
+
+def make_verifier(
+    sampler: str, vocab: int, distribution: Distribution, seed: int | None
+) -> Verifier:
+    if not distribution.temperature:
+        return Greedy(vocab)
+    return SAMPLERS[sampler](vocab, distribution, seed)
+
+
+def _logits(scores: Scores, row: int) -> Logits:
+    assert scores.logits is not None
+    logits: Logits = scores.logits[row]
+    return logits
+
+
+def _largest(values: Logits, count: int) -> NDArray[np.intp]:
+    if count == 1:
+        return np.array([values.argmax()])
+    best = np.argpartition(-values, min(count, len(values)) - 1)[:count]
+    return best[np.lexsort((best, -values[best]))]
