@@ -1,7 +1,19 @@
-"""From a model's name to its config, tokenizer and tensors."""
+"""From a model's name to its config, tokenizer, chat template and tensors."""
 
+from .agreement import require_same_tokens
+from .chat_template import ChatTemplate
 from .checkpoint import Checkpoint
 from .locate import fingerprint
+from .messages import check_messages
 from .tensors import Tensors
+from .tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "Tensors", "fingerprint"]
+__all__ = [
+    "ChatTemplate",
+    "Checkpoint",
+    "Tensors",
+    "Tokenizer",
+    "check_messages",
+    "fingerprint",
+    "require_same_tokens",
+]

@@ -1,13 +1,24 @@
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from .chat_files import TEMPLATE_FILES, load_chat_template
+from .chat_template import ChatTemplate
+from .files import read_json
 from .locate import download, fingerprint, local_folder
 from .tokenizer import Tokenizer, load_tokenizer
 
-_SMALL_FILES = ["*.json", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "merges.txt", "tokenizer.model", *TEMPLATE_FILES.values()]
+# In other families these names are leftovers from training, which transformers ignores.
+_CONTEXT_KEY_OF_FAMILY = {
+    "bailing_hybrid": "model_max_length",
+    "dbrx": "max_seq_len",
+    "kimi_linear": "model_max_length",
+    "mpt": "max_seq_len",
+    "rwkv": "context_length",
+    "whisper": "max_target_positions",
+}
 
 
 class Checkpoint:
@@ -25,13 +36,26 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """Read on first use, since a drafter's is never needed."""
+        """Read on first use, since a drafter's never encodes or decodes."""
         return load_tokenizer(self.folder)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return load_chat_template(self.folder, self.name, self._token_in_config)
 
     @property
     def context(self) -> int | None:
         """The number of positions, if the config states it."""
-        context = self.config.get("max_position_embeddings", self.config.get("n_positions"))
+        stated = (
+            config[key]
+            for config in (self._text_config, self.config)
+            for key in (
+                "max_position_embeddings",
+                _CONTEXT_KEY_OF_FAMILY.get(str(config.get("model_type")), "n_positions"),
+            )
+            if config.get(key) is not None
+        )
+        context = next(stated, None)
         if context is not None and (not isinstance(context, int) or context < 1):
             raise ModelError(f"{self.name}: config.json gives {context!r} as the context length")
         return context
@@ -69,21 +93,29 @@ class Checkpoint:
         if self._on_hub and not all((self.folder / name).is_file() for name in patterns):
             download(self.name, patterns, self.folder)
 
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        """The language model's part of a config that also describes other models."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else {}
+
+    def _setting(self, key: str) -> Any:
+        value = self.config.get(key)
+        return self._text_config.get(key) if value is None else value
+
+    def _token_in_config(self, name: str) -> str | None:
+        token = self._setting(f"{name}_id")
+        return self.tokenizer.piece(token) if isinstance(token, int) and self.tokenizer else None
+
     def _eos_token_ids(self) -> list[int]:
-        # As in transformers, a generation config replaces the model's.
-        name = "generation_config.json"
-        source = self._read_json(name) if (self.folder / name).is_file() else self.config
-        eos = source.get("eos_token_id")
+        # As in transformers, a generation config replaces the model's, even if it names no EOS.
+        name, key = "generation_config.json", "eos_token_id"
+        replaced = (self.folder / name).is_file()
+        eos = self._read_json(name).get(key) if replaced else self._setting(key)
         ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
         if not all(isinstance(token, int) for token in ids):
             raise ModelError(f"{self.name}: eos_token_id is {eos!r}, not a token id or a list")
         return ids
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"{self.name}: cannot read {name}: {error}") from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{self.name}: {name} does not hold a JSON object")
-        return content
+        return read_json(self.folder / name, self.name)

@@ -9,9 +9,17 @@ _MODEL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "model*.safetensors*",
     "pytorch_model*.bin*",
 )
+# The hub's wildcards cross folders, which hold exports and other copies of the model.
+_IN_SUBFOLDERS = ["*/*.json", "*/*.bin"]
 
 
 def local_folder(name: str) -> Path | None:
@@ -47,7 +55,7 @@ def download(name: str, patterns: list[str], snapshot: Path | None = None) -> Pa
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS
             )
         )
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's

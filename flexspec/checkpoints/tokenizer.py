@@ -9,6 +9,8 @@ import tokenizers
 
 from ..errors import ModelError
 
+_ID_LIMIT = 2**32  # tokenizers raises on ids that do not fit its integers
+
 
 class Tokenizer:
     def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
@@ -16,28 +18,51 @@ class Tokenizer:
         # Left over from training, these would change a prompt silently.
         pipeline.no_truncation()
         pipeline.no_padding()
+        self._added = pipeline.get_added_tokens_decoder()
+        self._special_ids = {token.content: i for i, token in self._added.items() if token.special}
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._pipeline.encode(text).ids)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens, and ids that the tokenizer lacks, decode to nothing."""
+        ids = [token for token in ids if 0 <= token < _ID_LIMIT]
+        return str(self._pipeline.decode(ids, skip_special_tokens=True))
+
+    def special_id(self, text: str) -> int | None:
+        """The id of the special token that is spelt exactly `text`."""
+        return self._special_ids.get(text)
+
+    def piece(self, token: int) -> str | None:
+        """An id's entry in the vocabulary, special or not."""
+        return self._pipeline.id_to_token(token) if 0 <= token < _ID_LIMIT else None
+
+    def ordinary_pieces(self) -> dict[int, str]:
+        """The vocabulary by id, without added and special tokens."""
+        vocabulary = self._pipeline.get_vocab(with_added_tokens=False)
+        return {token: piece for piece, token in vocabulary.items() if token not in self._added}
 
     def continuation(self, prompt: Sequence[int], new: Sequence[int]) -> str:
         """The text that `new` adds. Decoded alone, it could lose its leading space."""
-        before, after = self._decode(prompt), self._decode([*prompt, *new])
-        return after[len(before) :] if after.startswith(before) else self._decode(new)
+        before, after = self.decode(prompt), self.decode([*prompt, *new])
+        return after[len(before) :] if after.startswith(before) else self.decode(new)
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._pipeline.decode(list(ids), skip_special_tokens=True))
+
+def vocabulary_file(folder: Path) -> Path | None:
+    files = (folder / name for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+    return next((file for file in files if file.is_file()), None)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    file = folder / "tokenizer.json"
-    older_files = any((folder / name).is_file() for name in ("vocab.json", "tokenizer.model"))
+    file = vocabulary_file(folder)
+    if file is None:
+        return None
     try:
-        if file.is_file():
+        if file.name == "tokenizer.json":
             content = file.read_bytes()
             text = content.decode(json.detect_encoding(content))
             return Tokenizer(tokenizers.Tokenizer.from_str(text))
-        if older_files and find_spec("transformers"):
+        if find_spec("transformers"):
             from transformers import AutoTokenizer
 
             converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

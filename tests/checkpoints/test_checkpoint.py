@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from flexspec import LLM, ModelError, PromptError
 from flexspec.checkpoints import Checkpoint
@@ -46,7 +47,7 @@ def test_a_damaged_file_is_an_error(folder, name, content):
         LLM(folder, backend="torch")
 
 
-def test_a_drafters_tokenizer_is_never_read(tiny, folder):
+def test_a_drafter_needs_no_readable_tokenizer(tiny, folder):
     (folder / "tokenizer.json").write_text("damaged")
     assert LLM(tiny(), folder, backend="torch").generate("a", max_new_tokens=10).stats.tau == 9
 
@@ -69,6 +70,65 @@ def test_the_generation_config_decides_eos(tiny, tmp_path):
     assert Checkpoint(str(folder)).eos_token_ids == [2, 3]
     (folder / "generation_config.json").unlink()
     assert Checkpoint(str(folder)).eos_token_ids == [1]
+
+
+@pytest.mark.parametrize("generation_config", [None, {"max_length": 9}, {"eos_token_id": None}])
+@pytest.mark.parametrize("eos", [{}, {"eos_token_id": None}, {"eos_token_id": 7}])
+@pytest.mark.parametrize("nested", [{}, {"text_config": {"eos_token_id": [8, 9]}}])
+def test_eos_is_the_one_that_transformers_stops_at(folder, generation_config, eos, nested):
+    config = json.loads((folder / "config.json").read_text())
+    del config["eos_token_id"]
+    (folder / "config.json").write_text(json.dumps(config | eos))
+    (folder / "generation_config.json").unlink()
+    if generation_config:
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).generation_config
+    if nested:  # a LLaMA cannot be built from a nested config
+        (folder / "config.json").write_text(json.dumps(config | eos | nested))
+        if not generation_config:
+            expected = transformers.GenerationConfig.from_model_config(config | eos | nested)
+    ids = expected.eos_token_id or []
+    assert Checkpoint(str(folder)).eos_token_ids == (ids if isinstance(ids, list) else [ids])
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        *[
+            (family, "max_position_embeddings")
+            for family in ("llama", "gpt2", "dbrx", "rwkv", "kimi_linear", "bailing_hybrid")
+        ],
+        *[(family, "max_position_embeddings") for family in ("gemma3", "llama4")],
+        ("mpt", "max_seq_len"),
+        ("whisper", "max_target_positions"),
+    ],
+)
+def test_context_is_found_where_transformers_saves_it(tmp_path, family, key):
+    config = transformers.AutoConfig.for_model(family)
+    setattr(config.get_text_config(), key, 777)
+    config.to_json_file(tmp_path / "config.json")
+    assert Checkpoint(str(tmp_path)).context == 777
+
+
+def test_another_familys_name_for_the_context_is_ignored(tmp_path):
+    transformers.BloomConfig(max_seq_len=16).save_pretrained(tmp_path)
+    assert Checkpoint(str(tmp_path)).context is None
+
+
+def test_special_tokens_are_added_skipped_and_looked_up(folder):
+    saved = byte_tokenizer()
+    saved.add_special_tokens(["<s>"])
+    saved.add_tokens(["<think>"])
+    saved.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    saved.save(str(folder / "tokenizer.json"))
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_object=saved)
+    tokenizer, text = Checkpoint(str(folder)).tokenizer, "<think>Grüße<s>"
+    ids = tokenizer.encode(text)
+    assert ids == reference.encode(text)
+    assert tokenizer.encode(text, False) == reference.encode(text, add_special_tokens=False)
+    assert tokenizer.decode([300, *ids, -1, 2**40]) == "<think>Grüße"
+    assert tokenizer.special_id("<s>") == 256
+    assert {tokenizer.special_id(text) for text in ("<think>", "a", "<s> ", "")} == {None}
 
 
 def test_saved_truncation_and_padding_do_not_change_a_prompt(folder):

@@ -1,0 +1,27 @@
+"""A checkpoint's text files, in whichever Unicode encoding they were saved."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+
+
+def read_text(file: Path, model: str) -> str:
+    try:
+        content = file.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise ModelError(f"{model}: cannot read {file.name}: {error}") from error
+    except UnicodeError as error:
+        raise ModelError(f"{model}: cannot read {file.name}: {error}. Save it as UTF-8.") from error
+
+
+def read_json(file: Path, model: str) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(file, model))
+    except ValueError as error:
+        raise ModelError(f"{model}: cannot read {file.name}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{model}: {file.name} does not hold a JSON object")
+    return content
