@@ -98,7 +98,9 @@ def _stop_ids(options: DecodeOptions, target: Checkpoint, vocab: int) -> frozens
     ids = {*options.stop_token_ids, *(() if options.ignore_eos else target.eos_token_ids)}
     for text in options.stop:
         if target.tokenizer is None:
-            raise OptionError(f"stop needs a tokenizer, and {target.name} has none: use stop_token_ids")
+            raise OptionError(
+                f"stop needs a tokenizer, and {target.name} has none: use stop_token_ids"
+            )
         # The text leaves special tokens out, so such a string could never match.
         if (special := target.tokenizer.special_id(text)) is not None:
             ids.add(special)

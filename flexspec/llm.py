@@ -101,7 +101,9 @@ class LLM:
         settings = parse(ChatOptions, options)
         conversations, several = prompts.split_conversations(messages)
         given = [
-            prompts.apply_template(each, self._checkpoint, settings.thinking, settings.template_options)
+            prompts.apply_template(
+                each, self._checkpoint, settings.thinking, settings.template_options
+            )
             for each in conversations
         ]
         return self._start(given, several, "conversation", settings), several

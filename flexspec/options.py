@@ -150,7 +150,9 @@ class DecodeOptions:
                 f"{drafters} drafters would make up to {drafts} drafts a step, and the limit is "
                 f"{MAX_TREE_NODES - 1}: use a smaller {'gamma' if self.gamma else 'tree'}"
             )
-        return Speculation(self.mode, widths, "multistep" if self.sampler == "auto" else self.sampler)
+        return Speculation(
+            self.mode, widths, "multistep" if self.sampler == "auto" else self.sampler
+        )
 
 
 @dataclass

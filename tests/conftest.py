@@ -10,6 +10,7 @@ from flexspec.system.build_record import read_build_record
 
 from .device.install import Card, environment
 from .support import child
+from .support.chat import save_chatty
 from .support.installation import install_from_git
 from .support.models import save_model
 from .support.process import Process, ThisProcess
@@ -105,3 +106,10 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def chatty(tiny, tmp_path_factory):
+    """A target with a chat template, and a partly wrong drafter."""
+    folder = tmp_path_factory.mktemp("chatty")
+    return [save_chatty(tiny(noise=noise), folder / str(noise)) for noise in (0, 0.08)]

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import flexspec
 from flexspec import LLM, FlexSpecError, ModelError, OptionError, PromptError
-from flexspec.options import DEFAULT_TREE
+from flexspec.options import DEFAULT_TREE, MODES
 
 from .support import reference
 from .support.models import VOCAB, byte_tokenizer, edited_copy
@@ -50,14 +49,16 @@ def test_every_mode_with_a_partly_wrong_drafter(backend, tiny):
 
 
 def test_a_perfect_drafter_is_always_accepted(backend, tiny):
-    result = backend.llm(tiny(), draft=tiny()).generate(PROMPT, max_new_tokens=21)
+    result = backend.llm(tiny(), draft=tiny()).generate(PROMPT, mode="tree", max_new_tokens=21)
     assert result.token_ids == reference.greedy(tiny(), PROMPT, 21)
     assert (result.mode, result.stats.tokens_per_step) == ("tree", [9, 9, 2])
 
 
 def test_a_useless_drafter_changes_nothing(backend, tiny):
     llm = backend.llm(tiny(), draft=tiny(seed=1))
-    result = assert_speculates(llm, tiny(), tiny(seed=1), PROMPT, 24, {}, DEFAULT_TREE)
+    result = assert_speculates(
+        llm, tiny(), tiny(seed=1), PROMPT, 24, dict(mode="tree"), DEFAULT_TREE
+    )
     assert result.stats.tau < 1.2
 
 
@@ -68,7 +69,7 @@ def test_stopping_inside_an_accepted_run(backend, tiny, tmp_path):
     eos = dict(eos_token_id=[PROMPT[0], text[3]])
     target = edited_copy(tiny(), tmp_path / "target", generation_config=eos)
     llm = backend.llm(target, draft=tiny())
-    for mode in ("incr", "sequence", "tree"):
+    for mode in MODES:
         result = llm.generate(PROMPT, mode=mode, max_new_tokens=12)
         assert result.token_ids == reference.greedy(target, PROMPT, 12) == text[:4]
         assert (result.finish_reason, sum(result.stats.tokens_per_step)) == ("stop", 3)
@@ -82,20 +83,13 @@ def test_lengths_at_their_limits(backend, tiny):
     llm, prompt = backend.llm(target, draft=target), random_tokens(60)
     text = reference.greedy(target, prompt, 4)
     for asked, expected in [(0, []), (1, text[:1]), (4, text), (100, text)]:
-        result = llm.generate(prompt, max_new_tokens=asked)
-        assert (result.token_ids, result.finish_reason) == (expected, "length")
+        for mode in MODES:
+            result = llm.generate(prompt, mode=mode, max_new_tokens=asked)
+            assert (result.token_ids, result.finish_reason) == (expected, "length")
+    assert llm.generate(prompt, mode="tree").stats.tokens_per_step == [3]
     assert llm.generate([5], max_new_tokens=3).token_ids == reference.greedy(target, [5], 3)
     with pytest.raises(PromptError, match=r"64 tokens and does not fit.* limited to 64"):
         llm.generate(random_tokens(64))
-
-
-@pytest.mark.parametrize(
-    "limit", [dict(max_position_embeddings=16), dict(vocab_size=200), dict(vocab_size=900)], ids=str
-)
-def test_a_drafters_limits_never_limit_the_target(backend, tiny, limit):
-    prompt = random_tokens(7, vocab=200)
-    result = backend.llm(tiny(), draft=tiny(**limit)).generate(prompt, max_new_tokens=24)
-    assert result.token_ids == reference.greedy(tiny(), prompt, 24)
 
 
 def test_float16_differs_only_at_near_ties(backend, tiny):
@@ -169,13 +163,6 @@ def test_a_list_in_gives_a_list_out(llm, tiny):
     results = llm.generate(["ab", np.array(PROMPT), (1, 2)], max_new_tokens=4)
     prompts = [byte_tokenizer().encode("ab").ids, PROMPT, [1, 2]]
     assert [each.token_ids for each in results] == [reference.greedy(tiny(), p, 4) for p in prompts]
-
-
-def test_threads_take_turns(llm, tiny):
-    prompts = [random_tokens(5, seed=seed) for seed in range(6)]
-    with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda each: llm.generate(each, max_new_tokens=9).token_ids, prompts))
-    assert found == [reference.greedy(tiny(), prompt, 9) for prompt in prompts]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
+from math import inf, nan
+
 import pytest
 
 import flexspec
-from flexspec import OptionError
+from flexspec import OptionError, errors
 from flexspec.options import DecodeOptions, LoadOptions, parse
 
 
@@ -12,7 +14,9 @@ from flexspec.options import DecodeOptions, LoadOptions, parse
         (dict(zzz=1), "unknown option 'zzz'; the options are model, draft"),
         (dict(model=None), "model is required"),
         (dict(model=""), "model must be one"),
-        (dict(draft=["a", "b"]), "draft must be one"),
+        (dict(draft=["a", 5]), "each draft must be one"),
+        (dict(max_batch=0), "max_batch takes whole numbers from 1"),
+        (dict(quantization_config="4bit"), "BitsAndBytesConfig"),
         (dict(backend="cuda"), "backend must be one of auto, flexflow, torch"),
         (dict(dtype="int8"), "dtype must be one of"),
         (dict(device="gpu"), "device must be"),
@@ -23,7 +27,16 @@ from flexspec.options import DecodeOptions, LoadOptions, parse
         (dict(max_new_tokens=-1), "max_new_tokens takes whole numbers from 0 up, not -1"),
         (dict(max_new_tokens=2.0), "not 2.0"),
         (dict(max_new_tokens=True), "not True"),
-        (dict(temperature=0.7), "temperature must be 0"),
+        *((dict(temperature=bad), "temperature must be") for bad in (-1, "1", True, nan, inf)),
+        *((dict(top_p=bad), "top_p must be above 0") for bad in (0, 1.1, "1", nan)),
+        (dict(top_k=-1), "top_k takes whole numbers from 0"),
+        (dict(seed=-1), "seed takes whole numbers from 0"),
+        (dict(sampler="beam"), "sampler must be one of auto, multistep, coupled, naive"),
+        (dict(draft="ngram", sampler="multistep"), "needs mode 'sequence' or 'tree'"),
+        *((dict(stop=bad), "stop must be text") for bad in ("", ["a", ""], [1], b"a")),
+        (dict(do_sample=True), "did you mean 'temperature'"),
+        (dict(thinking=True), r"thinking is an option of LLM\.chat"),
+        (dict(draft=["a", "b"], gamma=256), "2 drafters would make up to 512 drafts.*511"),
         (dict(ignore_eos="no"), "ignore_eos must be True or False"),
         (dict(stop_token_ids=2), "stop_token_ids must be a list"),
         (dict(gamma=0), "gamma takes whole numbers from 1"),
@@ -54,4 +67,12 @@ def test_dtype_spellings(spelling):
 
 
 def test_the_default_tree_is_the_papers():
-    assert DecodeOptions().speculation(has_drafter=True) == ("tree", (1, 1, 3, 1, 1, 1, 1, 1))
+    assert DecodeOptions(mode="tree").speculation(1).widths == (1, 1, 3, 1, 1, 1, 1, 1)
+
+
+def test_top_p_without_a_temperature_is_not_silently_greedy(caplog):
+    errors.warn_once.cache_clear()
+    parse(DecodeOptions, dict(top_p=0.9, temperature=0))
+    assert not caplog.text
+    parse(DecodeOptions, dict(top_p=0.9))
+    assert "decoding is greedy" in caplog.text

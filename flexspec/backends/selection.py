@@ -8,7 +8,6 @@ from .job import Job, Loaded
 ADD_TORCH = "pip install torch 'transformers>=5'"
 
 
-
 def choose(requested: str, job: Job) -> str:
     """The backend that runs `job`. A broken engine is an error, never a quiet slow run."""
     reason = ""

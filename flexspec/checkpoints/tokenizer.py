@@ -42,11 +42,6 @@ class Tokenizer:
         vocabulary = self._pipeline.get_vocab(with_added_tokens=False)
         return {token: piece for piece, token in vocabulary.items() if token not in self._added}
 
-    def continuation(self, prompt: Sequence[int], new: Sequence[int]) -> str:
-        """The text that `new` adds. Decoded alone, it could lose its leading space."""
-        before, after = self.decode(prompt), self.decode([*prompt, *new])
-        return after[len(before) :] if after.startswith(before) else self.decode(new)
-
 
 def vocabulary_file(folder: Path) -> Path | None:
     files = (folder / name for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))

@@ -69,7 +69,9 @@ def _write_batch(pieces: Stream, count: int, as_json: bool) -> None:
                 progress.update()
             while result := finished.pop(written, None):
                 text = ("\n" if written else "") + result.text
-                with tqdm.external_write_mode(nolock=True) if sys.stdout.isatty() else nullcontext():
+                with (
+                    tqdm.external_write_mode(nolock=True) if sys.stdout.isatty() else nullcontext()
+                ):
                     write(sys.stdout, json.dumps(asdict(result)) if as_json else text)
                 written += 1
                 tokens += len(result.token_ids)

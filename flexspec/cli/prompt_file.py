@@ -8,7 +8,9 @@ from pathlib import Path
 from ..errors import PromptError
 
 _TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
-_FORMATS = "Give a .json list of prompts, a .jsonl file with one a line, or plain text with one a line."
+_FORMATS = (
+    "Give a .json list of prompts, a .jsonl file with one a line, or plain text with one a line."
+)
 
 
 def read_prompts(name: str) -> list[object]:
@@ -50,5 +52,7 @@ def _parse(text: str, name: str, first_line: int = 1) -> object:
 
 def _prompt(item: object, place: str) -> object:
     if not isinstance(item, str | list) or not item:
-        raise PromptError(f"{place}: a prompt is some text or a list of token ids, not {item!r:.60}")
+        raise PromptError(
+            f"{place}: a prompt is some text or a list of token ids, not {item!r:.60}"
+        )
     return item

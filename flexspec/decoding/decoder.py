@@ -98,7 +98,7 @@ class Decoder:
         return self.target.extend(extensions, logits=_is_sampled(batch))
 
     def _verify(self, request: Request, tree: Tree, scores: Scores) -> tuple[list[int], list[int]]:
-        """Follow the target's choices down the tree. Returns the nodes, and the token after each."""
+        """Follow the target's choices down the tree. Returns the nodes and their successors."""
         path: list[int] = []
         tokens: list[int] = []
         node: int | None = 0

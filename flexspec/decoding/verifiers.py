@@ -105,7 +105,9 @@ class Coupled(Naive):
     def propose(
         self, scores: Scores, row: int, count: int, position: int, origin: Origin
     ) -> Proposal:
-        return Proposal(self._draw_drafts(_logits(scores, row), count, self._times(position)).tokens)
+        return Proposal(
+            self._draw_drafts(_logits(scores, row), count, self._times(position)).tokens
+        )
 
     def _times(self, position: int, origin: Origin = ()) -> Times:
         if position not in self._races:

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from flexspec import BackendError
+from flexspec import BackendError, errors
 from flexspec.backends import Job, choose, selection
 from flexspec.backends.flexflow import support
 from flexspec.checkpoints import Checkpoint

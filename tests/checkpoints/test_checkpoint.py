@@ -2,7 +2,7 @@ import json
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import processors
 
 from flexspec import LLM, ModelError, PromptError
 from flexspec.checkpoints import Checkpoint
@@ -137,13 +137,6 @@ def test_saved_truncation_and_padding_do_not_change_a_prompt(folder):
     tokenizer.enable_padding(length=20)
     tokenizer.save(str(folder / "tokenizer.json"))
     assert len(Checkpoint(str(folder)).tokenizer.encode("abcdefg")) == 7
-
-
-def test_new_text_keeps_its_leading_space(folder):
-    tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    assert Checkpoint(str(folder)).tokenizer.continuation([0], [1]) == " two"
 
 
 def test_an_older_tokenizer_is_converted(tiny, tmp_path):

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from flexspec import LLM
 from flexspec.cli import main
 from flexspec.cli.terminal import write
 from tests.support import reference
@@ -39,7 +40,11 @@ def test_json_holds_the_whole_result(flexspec, tiny):
         (["Hi", "--draft", "./absent"], 1, "./absent does not exist"),
         (["Hi", "--mode", "tree"], 2, "needs a drafter"),
         (["Hi", "--tree", "1,x"], 2, "not a list of whole numbers"),
-        (["Hi", "--draft", "a", "--draft", "b"], 2, "only once"),
+        ([], 2, "give either a prompt, or --prompt-file"),
+        (["Hi", "--prompt-file", "x"], 2, "give either"),
+        (["--prompt-file", "absent.txt"], 1, "cannot read absent.txt"),
+        (["Hi", "Ho", "--colour"], 2, "single prompt"),
+        (["Hi", "--quantization-config", "4bit"], 2, "is not JSON"),
         (["Hi", "--max-new"], 2, "unrecognized arguments: --max-new"),
     ],
 )
@@ -62,3 +67,27 @@ def test_text_stays_text(terminal, encoding, expected):
     stream.isatty = lambda: terminal
     write(stream, "é\x1b[2J\t")
     assert stream.buffer.getvalue().decode() == expected
+
+
+def test_sampling_several_drafters_and_stops_reach_the_model(flexspec, tiny):
+    llm = LLM(tiny(), [tiny(noise=0.08), "ngram"], backend="torch")
+    options = dict(gamma=3, temperature=1.5, top_k=20, top_p=0.9, seed=4, max_new_tokens=30)
+    text = llm.generate("Hi", **options).text
+    stop = next(character for character in text[8:] if character.isalnum())
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    drafts = ["--draft", str(tiny(noise=0.08)), "--draft", "ngram"]
+    status, stdout, _ = flexspec("Hi", *drafts, *flags, "--stop", stop, "--stop", "never")
+    assert (status, stdout) == (0, text.partition(stop)[0] + "\n")
+
+
+def test_many_prompts_come_out_in_order_with_a_progress_bar(flexspec, tiny, tmp_path):
+    prompts = ["One", "Two words", "3"]
+    texts = [reference.greedy(tiny(), byte_tokenizer().encode(each).ids, 6) for each in prompts]
+    (tmp_path / "prompts.json").write_text(json.dumps(prompts))
+    options = ["--max-new-tokens=6", f"--stop-token-ids={texts[1][0]}", "--max-batch=2", "--json"]
+    for source in (prompts, ["--prompt-file", str(tmp_path / "prompts.json")]):
+        status, stdout, stderr = flexspec(*source, *options)
+        found = [json.loads(line)["token_ids"] for line in stdout.splitlines()]
+        assert (status, found) == (0, [texts[0], texts[1][:1], texts[2]])
+        assert "3/3" in stderr
+        assert "3 prompts, 13 tokens" in stderr

@@ -12,8 +12,14 @@ def open_models(backend, *folders, dtype="float32", **options):
     return backends.load(backends.choose(backend, job), job).models
 
 
+held = []
+
+
+def held_object(index):
+    return held[index]
+
+
 def serve(connection):
-    held = []
     while True:
         try:
             function, arguments, options, hold = connection.recv()
@@ -25,7 +31,7 @@ def serve(connection):
             result = function(*arguments, **options)
             if hold:
                 first = len(held)
-                held += result if isinstance(result, list) else [result]
+                held.extend(result if isinstance(result, list) else [result])
                 result = range(first, len(held))
             connection.send((True, result))
         except Exception as error:
@@ -33,4 +39,6 @@ def serve(connection):
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    from tests.support import child  # under the name that pickles use
+
+    child.serve(Connection(int(sys.argv[1])))

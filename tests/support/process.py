@@ -8,6 +8,8 @@ import tempfile
 
 from wheels.source import CHECKOUT
 
+from . import child
+
 
 class Process:
     def __init__(self, environment):
@@ -62,6 +64,10 @@ class ThisProcess:
 class _Proxy:
     def __init__(self, process, index):
         self._process, self._index = process, index
+
+    def __reduce__(self):
+        """As an argument of a call, it arrives as the object itself."""
+        return child.held_object, (self._index,)
 
     def __getattr__(self, method):
         return functools.partial(self._process.call, (self._index, method))

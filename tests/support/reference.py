@@ -60,3 +60,28 @@ def shortfalls(model, prompt, output):
 
 def random_tokens(count, vocab=320, seed=0):
     return np.random.default_rng(seed).integers(vocab, size=count).tolist()
+
+
+def distribution(model, tokens, temperature, top_k=0, top_p=1.0):
+    """Of the next token, after transformers' own processing."""
+    return processed(logits(model, tokens)[-1], temperature, top_k, top_p)
+
+
+def processed(row, temperature, top_k=0, top_p=1.0):
+    scores = transformers.TemperatureLogitsWarper(float(temperature))(None, torch.tensor(row)[None])
+    if top_k:
+        scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+    if top_p < 1:
+        scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    return scores[0].double().softmax(-1).numpy()
+
+
+def stopped(output, decode, stop=(), stop_token_ids=()):
+    """Ids, text and reason, if each token of `output` were checked as it came."""
+    for count in range(1, len(output) + 1):
+        text = decode(output[:count])
+        if starts := [text.index(each) for each in stop if each in text]:
+            return output[:count], text[: min(starts)], "stop"
+        if output[count - 1] in stop_token_ids:
+            return output[:count], text, "stop"
+    return output, decode(output), "length"

@@ -1,4 +1,3 @@
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -54,15 +53,15 @@ class Draft:
         return [pair for pair in zip(places, nodes, strict=False) if self.shape.children[pair[0]]]
 
 
-class Drafter(ABC):
+class Drafter:
     """Its limits never limit the target: where it cannot follow the text, it drafts less."""
 
     is_free = True
     """Drafting takes no pass of a model."""
 
-    @abstractmethod
     def grow(self, drafts: Sequence[Draft]) -> list[Timing]:
         """Add to each draft's tree, and say what each pass cost."""
+        raise NotImplementedError
 
     def backlog(self, request: Request, slot: int) -> int:
         """Tokens that it has to read before it can draft."""

@@ -75,7 +75,7 @@ class ModelDrafter(Drafter):
         """The text as far as this model can take it. It depends on the text alone, for seeds."""
         text, limit = request.text, self._model.max_length
         if len(text) > limit:
-            # Dropping half at a time keeps the cache good for long. Attention needs the first token.
+            # Half goes at a time, so that the cache lasts. Attention leans on the first token.
             stride = max(1, limit // 2)
             dropped = -((limit - len(text)) // stride) * stride
             text = np.concatenate([text[:1], text[1 + dropped :]])

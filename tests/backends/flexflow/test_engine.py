@@ -46,7 +46,7 @@ def test_the_command_writes_only_the_text(engine_environment, tiny):
     assert (done.returncode, done.stdout.decode()) == (0, expected + "\n")
     *progress, figures = done.stderr.decode().splitlines()
     assert {line.partition(" ")[0] for line in progress if line} == {"Loading"}
-    assert "(flexflow, tree, ended by length)" in figures
+    assert "(flexflow, auto, ended by length)" in figures
 
 
 def test_later_calls_reuse_the_loaded_models(engine, tiny):

@@ -1,0 +1,218 @@
+"""Sampled text has the target's distribution, and a seed repeats it."""
+
+import collections
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from flexspec import LLM
+from flexspec.decoding import Distribution, verifiers
+from flexspec.decoding.tree import Proposal
+from flexspec.options import MODES
+from tests.support import reference, scenarios
+from tests.support.markov import save_markov
+from tests.support.reference import random_tokens
+
+LEVEL = 0.001
+DRAWS = 2000
+# N-gram lookup finds several continuations for every token in it.
+PROMPT = [0, 0, 1, 0, 2, 1, 1, 2, 2, 0]
+SPECULATION = {
+    "incr": dict(mode="incr"),
+    "auto": dict(mode="auto"),
+    "sequence": dict(gamma=2),
+    "tree": dict(tree=[2, 2]),
+    "coupled": dict(tree=[2, 2], sampler="coupled"),
+    "naive": dict(tree=[2, 2], sampler="naive"),
+}
+
+
+def rotations(first_row):
+    return [np.roll(first_row, shift) for shift in range(len(first_row))]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """A drafter that is wrong in just the way that shows up each wrong sampler."""
+    rows = [0.6, 0.35, 0.05], [0.05, 0.25, 0.7]
+    return [save_markov(tmp_path_factory.mktemp("markov"), rotations(row)) for row in rows]
+
+
+def fit(llm, target, speculation, draws=DRAWS, **sampling):
+    """The chi-square test's p-value for the first three tokens, and the mean tau.
+
+    The first token comes from the prompt's pass. The next two can be drafts if a fourth follows.
+    """
+    sampling = dict(temperature=1) | sampling
+    results = llm.generate([PROMPT] * draws, max_new_tokens=4, seed=0, **speculation, **sampling)
+    seen = collections.Counter(tuple(each.token_ids[:3]) for each in results)
+    expected = {(): draws}
+    for _ in range(3):
+        expected = {
+            (*start, token): count * chance
+            for start, count in expected.items()
+            for token, chance in enumerate(
+                reference.distribution(target, [*PROMPT, *start], **sampling)
+            )
+            if chance
+        }
+    assert set(seen) <= set(expected)
+    # The test needs cells of about 5 or more, so the rare ones are pooled.
+    cells = collections.defaultdict(lambda: np.zeros(2))
+    for tokens, count in expected.items():
+        cells[tokens if count >= 5 else "rare"] += seen[tokens], count
+    p_value = stats.chisquare(*np.transpose(list(cells.values()))).pvalue
+    return p_value, np.mean([each.stats.tau for each in results])
+
+
+@pytest.mark.parametrize("name", SPECULATION)
+def test_every_mode_has_the_targets_distribution(backend, pair, name):
+    p_value, tau = fit(
+        backend.llm(pair[0], draft=pair[1], max_batch=64), pair[0], SPECULATION[name]
+    )
+    assert p_value > LEVEL
+    assert name in ("incr", "auto") or 1.2 < tau < 2.9
+
+
+@pytest.mark.parametrize("drafters", [["ngram"], ["model", "model"], ["ngram", "model"]], ids=str)
+def test_merged_trees_have_the_targets_distribution(backend, pair, drafters):
+    draft = [pair[1] if each == "model" else each for each in drafters]
+    p_value, tau = fit(backend.llm(pair[0], draft=draft, max_batch=64), pair[0], dict(tree=[2, 1]))
+    assert p_value > LEVEL
+    assert 1.2 < tau < 2.9
+
+
+@pytest.mark.parametrize(
+    ("name", "draws"), [("tree", 20_000), *((name, DRAWS) for name in ("incr", "sequence", "auto"))]
+)
+def test_temperature_top_k_and_top_p(tiny, name, draws):
+    target, draft = tiny(vocab_size=8), tiny(vocab_size=8, noise=0.4)
+    llm = LLM(target, draft, backend="torch", max_batch=128)
+    p_value, _ = fit(llm, target, SPECULATION[name], draws, temperature=0.7, top_k=3, top_p=0.8)
+    assert p_value > LEVEL
+
+
+class UnchangedDrafter(verifiers.MultiStep):
+    """Judges every draft against the drafter's whole distribution, as suits i.i.d. ones."""
+
+    def choose(self, scores, row, proposals, position):
+        trials = [Proposal([t], each.drawn_from) for each in proposals for t in each.tokens]
+        return super().choose(scores, row, trials, position)
+
+
+class Independent(UnchangedDrafter):
+    def propose(self, scores, row, count, position, origin):
+        chances = self._distribution.of(scores.logits[row])
+        tokens = self._random(position, *origin).choice(len(chances), count, p=chances)
+        return Proposal(tokens.tolist(), chances)
+
+
+class RepeatDropped(Independent):
+    def propose(self, *arguments):
+        drawn = super().propose(*arguments)
+        return Proposal(list(dict.fromkeys(drawn.tokens)), drawn.drawn_from)
+
+
+class TopChildren(UnchangedDrafter):
+    def propose(self, scores, row, count, position, origin):
+        chances = self._distribution.of(scores.logits[row])
+        return Proposal(np.argsort(-chances)[:count].tolist(), chances)
+
+
+@pytest.mark.parametrize("sampler", [RepeatDropped, UnchangedDrafter, TopChildren, Independent])
+def test_the_same_test_rejects_each_wrong_sampler(pair, monkeypatch, sampler):
+    monkeypatch.setitem(verifiers.SAMPLERS, "multistep", sampler)
+    p_value, _ = fit(LLM(*pair, backend="torch", max_batch=64), pair[0], dict(tree=[2, 2]))
+    assert p_value > LEVEL if sampler is Independent else p_value < LEVEL / 100
+
+
+def second_tokens(llm, **options):
+    results = llm.generate([[0]] * DRAWS, max_new_tokens=3, temperature=1, seed=0, **options)
+    accepted = [each.stats.tokens_per_step[0] == 2 for each in results]
+    return np.bincount([each.token_ids[1] for each in results]) / DRAWS, np.mean(accepted)
+
+
+@pytest.mark.parametrize(
+    ("drafters", "options", "acceptance"),
+    [
+        (1, dict(gamma=1), 0.5),
+        (1, dict(tree=[2]), 29 / 30),
+        (2, dict(gamma=1), 0.65),
+        (1, dict(tree=[2], sampler="naive"), 0.7),
+    ],
+)
+def test_acceptance_is_what_enumeration_gives(tmp_path, drafters, options, acceptance):
+    target = save_markov(tmp_path / "p", [[0.5, 0.3, 0.2]] * 3)
+    draft = save_markov(tmp_path / "q", [[0.2, 0.1, 0.7]] * 3)
+    llm = LLM(target, [draft] * drafters, backend="torch", max_batch=64)
+    shares, accepted = second_tokens(llm, **options)
+    assert_allclose(shares, [0.5, 0.3, 0.2], atol=0.035)
+    assert accepted == pytest.approx(
+        acceptance, abs=3.3 * stats.bernoulli.std(acceptance) / DRAWS**0.5
+    )
+
+
+@pytest.mark.parametrize("sampler", verifiers.SAMPLERS)
+def test_a_perfect_drafter_does_not_hide_the_second_best_token(tmp_path, sampler):
+    model = save_markov(tmp_path, [[0.51, 0.49]] * 2)
+    llm = LLM(model, model, backend="torch", max_batch=64)
+    shares, accepted = second_tokens(llm, tree=[2], sampler=sampler)
+    assert_allclose(shares, [0.51, 0.49], atol=0.035)
+    assert accepted == 1
+
+
+def test_a_seed_repeats_a_request_whatever_shares_its_batch(backend, tiny):
+    llm = backend.llm(tiny(), draft=[tiny(noise=0.08), "ngram"], max_batch=3)
+    prompts = [random_tokens(3 + 5 * index, seed=index) for index in range(5)]
+    outputs = {}
+    for mode in MODES:
+        options = dict(mode=mode, temperature=0.8, top_p=0.95, max_new_tokens=16)
+        batch = [each.token_ids for each in llm.generate(prompts, seed=7, **options)]
+        alone = [llm.generate(p, seed=7 + i, **options).token_ids for i, p in enumerate(prompts)]
+        assert batch == alone
+        neighbours = [(prompts[1], options), (prompts[2], dict(mode="tree", max_new_tokens=30))]
+        calls = [*neighbours, (prompts[0], options | dict(seed=7))]
+        assert backend.process.call(scenarios.in_threads, llm, calls)[-1].token_ids == batch[0]
+        assert llm.generate(prompts[0], seed=8, **options).token_ids != batch[0]
+        unseeded = llm.generate([prompts[0]] * 2, **options)
+        assert unseeded[0].token_ids != unseeded[1].token_ids
+        outputs[mode] = batch
+    assert outputs["auto"] == outputs["incr"]
+
+
+def test_coupled_tokens_do_not_depend_on_the_tree(backend, tiny):
+    llm = backend.llm(tiny(), draft=tiny(noise=0.08))
+    options = dict(temperature=1, seed=3, max_new_tokens=48)
+    plain = llm.generate(PROMPT, mode="incr", **options)
+    for tree in ([1], [1] * 6, [3, 2, 1]):
+        result = llm.generate(PROMPT, tree=tree, sampler="coupled", **options)
+        naive = llm.generate(PROMPT, tree=tree, sampler="naive", **options)
+        assert result.token_ids == naive.token_ids == plain.token_ids
+        assert result.stats.tau > 1.3 * naive.stats.tau
+
+
+@pytest.mark.parametrize(
+    "narrow", [dict(temperature=1e-320), dict(top_k=1), dict(top_p=1e-9)], ids=str
+)
+def test_sampling_from_one_token_is_greedy_and_wide_trees_still_help(tiny, narrow):
+    llm = LLM(tiny(), tiny(noise=0.08), backend="torch")
+    result = llm.generate(PROMPT, tree=[3, 2], max_new_tokens=32, **dict(temperature=2) | narrow)
+    assert result.token_ids == reference.greedy(tiny(), PROMPT, 32)
+    counts, _ = reference.speculation(tiny(noise=0.08), PROMPT, result.token_ids, (3, 2))
+    assert result.stats.tokens_per_step == counts
+
+
+@given(
+    st.lists(st.integers(-12, 12), min_size=1, max_size=12),
+    st.sampled_from([0.3, 1, 2.5]),
+    st.integers(0, 14),
+    st.sampled_from([0.013, 0.417, 0.803, 0.991, 1]),
+)
+def test_processing_equals_transformers_with_ties(quarters, temperature, top_k, top_p):
+    logits = np.array(quarters, np.float32) / 4
+    found = Distribution(temperature, top_k, top_p).of(logits)
+    assert_allclose(found, reference.processed(logits, temperature, top_k, top_p), atol=1e-6)

@@ -1,0 +1,85 @@
+import pytest
+
+from flexspec import LLM, ModelError, OptionError, PromptError
+from flexspec.options import MODES
+
+from .support import reference, scenarios
+from .support.chat import answer, turns
+
+
+@pytest.fixture(scope="module")
+def llm(chatty):
+    return LLM(*chatty, backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("options", "variables"),
+    [
+        ({}, {}),
+        (dict(thinking=True), dict(enable_thinking=True)),
+        (dict(thinking=False), dict(enable_thinking=False)),
+        (dict(template_options=dict(mood="glad")), dict(mood="glad")),
+    ],
+    ids=str,
+)
+def test_the_template_and_its_switches(llm, chatty, options, variables):
+    result = llm.chat(turns("Hello"), max_new_tokens=12, **options)
+    expected = answer(chatty[0], turns("Hello"), 12, **variables)
+    assert (result.prompt_token_ids, result.text) == expected
+
+
+def test_a_list_of_conversations_and_a_stream(llm, chatty):
+    conversations = [turns("Hello"), turns("A", "B", "C")]
+    texts = [answer(chatty[0], each, 9)[1] for each in conversations]
+    assert [each.text for each in llm.chat(conversations, max_new_tokens=9)] == texts
+    assert "".join(p.text for p in llm.stream_chat(conversations[1], max_new_tokens=9)) == texts[1]
+
+
+def test_a_later_turn_reads_only_what_is_new(backend, chatty):
+    llm, said, before = backend.llm(chatty[0], draft=chatty[1]), [], None
+    for mode in MODES:
+        said.append("Go on")
+        result = llm.chat(turns(*said), mode=mode, max_new_tokens=16)
+        assert (result.prompt_token_ids, result.text) == answer(chatty[0], turns(*said), 16)
+        # The last token of an answer was never read.
+        assert result.stats.cached_tokens == (len(before.prompt_token_ids) + 15 if before else 0)
+        said.append(result.text)
+        before = result
+        llm.generate("Something else", max_new_tokens=3)
+    counts, _ = reference.speculation(
+        chatty[1], result.prompt_token_ids, result.token_ids, (1, 1, 3, 1, 1, 1, 1, 1)
+    )
+    assert result.stats.tokens_per_step == counts
+
+    said[3] = said[3][:5] + " edited"
+    edited = llm.chat(turns(*said[:5]), tree=[3, 2], max_new_tokens=16)
+    assert edited.text == answer(chatty[0], turns(*said[:5]), 16)[1]
+    assert edited.stats.cached_tokens == len(answer(chatty[0], turns(*said[:3]), 1)[0]) + 5
+    again = llm.chat(turns(*said[:5]), max_new_tokens=16)
+    assert (again.text, again.stats.cached_tokens) == (edited.text, len(again.prompt_token_ids) - 1)
+
+
+def test_generate_reuses_the_cache_only_when_asked(backend, chatty):
+    llm = backend.llm(chatty[0], max_batch=1)
+    for reuse_cache, first_pass in [(True, 6), (True, 1), (False, 6), (True, 6)]:
+        options = dict(max_new_tokens=2, reuse_cache=reuse_cache)
+        result, log = backend.process.call(scenarios.passes, llm, "Hello", **options)
+        assert result.token_ids == reference.greedy(chatty[0], result.prompt_token_ids, 2)
+        assert log[0][1] == [first_pass]
+
+
+def test_mistakes(llm, tiny):
+    with pytest.raises(ModelError, match="chat template"):
+        LLM(tiny(), backend="torch").chat(turns("Hi"))
+    with pytest.raises(PromptError, match="the conversation"):
+        llm.chat("Hi")
+    with pytest.raises(PromptError, match="conversation 1"):
+        llm.chat([turns("Hi"), [{"content": "Hi"}]])
+    with pytest.raises(PromptError, match=r"the conversation has \d+ tokens and does not fit"):
+        llm.chat(turns("x" * 300))
+    with pytest.raises(OptionError, match="did you mean 'thinking'"):
+        llm.chat(turns("Hi"), enable_thinking=False)
+    with pytest.raises(OptionError, match="thinking must be True or False"):
+        llm.chat(turns("Hi"), thinking="off")
+    with pytest.raises(OptionError, match="mod"):
+        llm.chat(turns("Hi"), template_options=dict(mod="glad"))
