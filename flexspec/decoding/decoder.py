@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends.seam import CHUNK, Extension, Model, Scores
 from ..errors import ModelError
-from .auto import Planner
+from .auto import Outcome, Planner
 from .drafters import Draft, Drafter, Timing
 from .request import Request
 from .shape import Shape
@@ -89,7 +89,7 @@ class Decoder:
             for draft in drafts[slot]:
                 self.drafters[draft.drafter].keep(draft, path)
             if slot in planned:
-                outcomes.append((drafts[slot], path, tokens))
+                outcomes.append(Outcome(drafts[slot], path, tokens))
         if planned:
             verifying = Timing(sum(map(len, trees.values())), time.perf_counter() - started)
             planner.observe(drafting, verifying, outcomes)

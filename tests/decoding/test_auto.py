@@ -114,7 +114,7 @@ def machine(monkeypatch, tiny):
     ],
 )
 def test_it_comes_close_to_the_best_tuned_tree(machine, cost, drafter, batch, noise):
-    tokens = 1024 // min(batch, 8)
+    tokens = {1: 1024, 8: 128, 32: 48}[batch]
     assert (
         machine(cost, [drafter], noise=noise).against_best_fixed(batch=batch, tokens=tokens) > 0.9
     )

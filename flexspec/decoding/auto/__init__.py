@@ -1,5 +1,5 @@
 """Mode auto: measure acceptance and costs while decoding, and draft what pays."""
 
-from .planner import Planner
+from .planner import Outcome, Planner
 
-__all__ = ["Planner"]
+__all__ = ["Outcome", "Planner"]

@@ -20,7 +20,7 @@ class Candidate:
 
 
 def best_trees(rates: Sequence[Sequence[float]], depth: int, drafts: int) -> Iterator[Candidate]:
-    """For each of SIZES up to `drafts`, the tree within `depth` that should be accepted most.
+    """For some sizes up to `drafts`, the tree within `depth` that should be accepted most.
 
     `rates` gives the chance of each choice below the root, and further down. No draft is likelier
     than its parent or its better sibling, so the likeliest drafts always form a tree.
@@ -40,7 +40,7 @@ def best_trees(rates: Sequence[Sequence[float]], depth: int, drafts: int) -> Ite
             heapq.heappush(frontier, (-chances[parent] * siblings[rank + 1], parent, rank + 1))
         if depths[-1] < depth:
             heapq.heappush(frontier, (minus_chance * rates[1][0], len(parents), 0))
-        if len(parents) in SIZES:
+        if len(parents) in SIZES or (depths[-1] == depth and drafter_rows[-1] == 1):
             yield Candidate(tuple(parents), sum(chances) - 1, tuple(filter(None, drafter_rows)))
 
 

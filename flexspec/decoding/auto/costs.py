@@ -35,9 +35,10 @@ class CostCurve:
     def __init__(self) -> None:
         self._points: dict[int, _Point] = {}  # one for each half of an octave
 
-    @property
-    def most_rows(self) -> int:
-        return self._points[max(self._points)].typical.rows if self._points else 0
+    def most_rows(self, step: int) -> int:
+        """Of the passes timed lately."""
+        fresh = (point for point in self._points.values() if step - point.step <= _FRESH)
+        return max((point.typical.rows for point in fresh), default=0)
 
     def record(self, timing: Timing, step: int) -> bool:
         """Whether this is news: a size that was timed seldom, or long ago."""

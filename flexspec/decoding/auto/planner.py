@@ -8,13 +8,12 @@ from ..shape import Shape
 from .acceptance import Acceptance
 from .candidates import SIZES, Candidate, candidates
 from .costs import CostCurve
-
-Outcome = tuple[list[Draft], list[int], list[int]]
+from .ledger import Ledger
 
 _STEPS_PER_PLAN = 16
 # Timings are noisy, so a drafter has to promise this much.
 _LEAST_SPEED_UP = 1.03
-# A tree grows by at most this factor beyond the largest pass that has been timed.
+# A tree grows by at most this factor beyond the largest recent pass, so trials start small.
 _MOST_GROWTH = 4
 # A shorter backlog costs about one pass.
 _LONG_BACKLOG = 64
@@ -34,6 +33,24 @@ class _Plan:
         return self.seconds / self.tokens
 
 
+@dataclass(frozen=True)
+class _Choice:
+    shapes: dict[int, Shape]
+    plain_seconds: float
+    """Of a step of the batch without drafts."""
+    saving: float
+    """Seconds for each token of each request."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one step of one request: the accepted nodes, and the token after each."""
+
+    drafts: list[Draft]
+    path: list[int]
+    tokens: list[int]
+
+
 class Planner:
     """Picks the shape of each drafter's tree for the most tokens a second. It may pick none."""
 
@@ -44,13 +61,18 @@ class Planner:
         self._verifying = CostCurve()
         self._reading_seconds: dict[int, float] = {}  # per token of a drafter's backlog
         self._step = 0
-        self._plans: dict[int, tuple[dict[int, Shape], float]] = {}  # by batch size
+        self._plans: dict[int, _Choice] = {}  # by batch size
+        self._choice = _Choice({}, 0, 0)
+        self._chosen_at = 0.0
+        self._ledger = Ledger()
 
     def shapes(self, requests: Mapping[int, Request], batch: int) -> dict[int, list[Shape | None]]:
         """For the request in each slot, a shape for each drafter, or None if it sits out."""
         if batch not in self._plans:
             self._plans[batch] = self._plan(batch)
-        chosen, saving = self._plans[batch]
+        self._choice = self._plans[batch] if self._ledger.allows_drafting else _Choice({}, 0, 0)
+        self._chosen_at = time.perf_counter()
+        chosen, saving = self._choice.shapes, self._choice.saving
 
         def shape_for(index: int, slot: int, request: Request) -> Shape | None:
             if self._drafters[index].is_free:
@@ -68,7 +90,15 @@ class Planner:
     def observe(
         self, drafting: Sequence[list[Timing]], verifying: Timing, outcomes: Sequence[Outcome]
     ) -> None:
+        """Learn from the step for which `shapes` was last called."""
         self._step += 1
+        is_early = self._step < _STEPS_PER_PLAN  # such passes may be warm-ups
+        if not self._choice.shapes:
+            self._ledger.rested()
+        elif not is_early:
+            tokens = sum(len(outcome.tokens) for outcome in outcomes) / len(outcomes)
+            seconds = time.perf_counter() - self._chosen_at
+            self._ledger.drafted(tokens, seconds / self._choice.plain_seconds)
         news = [self._verifying.record(verifying, self._step)]
         for curve, timings in zip(self._drafting, drafting, strict=True):
             news += [curve.record(timing, self._step) for timing in timings]
@@ -77,22 +107,25 @@ class Planner:
                 self._reading_seconds[index] = timings[0].seconds / timings[0].rows
         for acceptance in self._acceptance:
             acceptance.age()
-        for drafts, path, tokens in outcomes:
-            accepted = {each.drafter: len(each.nodes & set(path)) for each in drafts if each.nodes}
-            for draft in drafts:
-                acceptance = self._acceptance[draft.drafter]
-                acceptance.observe(draft, path, tokens)
-                others = [count for index, count in accepted.items() if index != draft.drafter]
-                if draft.nodes and others:
-                    acceptance.compare(accepted[draft.drafter], max(others))
-        is_early = self._step < _STEPS_PER_PLAN
+        for outcome in outcomes:
+            self._count(outcome)
         if any(news) or is_early or not self._step % _STEPS_PER_PLAN:
             self._plans = {}
 
-    def _plan(self, batch: int) -> tuple[dict[int, Shape], float]:
-        """The shapes, and the seconds that they should save a request for each token."""
+    def _count(self, outcome: Outcome) -> None:
+        path = set(outcome.path)
+        accepted = {each.drafter: len(each.nodes & path) for each in outcome.drafts if each.nodes}
+        for draft in outcome.drafts:
+            acceptance = self._acceptance[draft.drafter]
+            acceptance.observe(draft, outcome.path, outcome.tokens)
+            others = [count for index, count in accepted.items() if index != draft.drafter]
+            if draft.nodes and others:
+                acceptance.compare(accepted[draft.drafter], max(others))
+
+    def _plan(self, batch: int) -> _Choice:
         verify_seconds = self._verifying.estimate(self._step)
-        most_rows = min(_MOST_GROWTH * self._verifying.most_rows // batch, SIZES[-1] + 1)
+        most_rows = _MOST_GROWTH * self._verifying.most_rows(self._step) // batch
+        most_rows = min(most_rows, SIZES[-1] + 1)
 
         def best_with(index: int, base: _Plan) -> _Plan:
             acceptance = self._acceptance[index]
@@ -120,7 +153,7 @@ class Planner:
                 break
             plan = best
         shapes = {index: Shape(tree.parents) for index, tree in plan.trees.items()}
-        return shapes, (plain.seconds_per_token - plan.seconds_per_token) / batch
+        return _Choice(shapes, plain.seconds, (plain.seconds - plan.seconds_per_token) / batch)
 
     def _can_catch_up(self, index: int, slot: int, request: Request, budget: float) -> bool:
         """A long prompt can cost a drafter more than it saves on a short answer."""
