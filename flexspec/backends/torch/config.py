@@ -1,0 +1,135 @@
+"""What config.json says about how a model can be run, before any weights are downloaded."""
+
+from typing import Any
+
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ...checkpoints import Checkpoint
+from ...errors import ModelError
+from .batch import Windows
+from .families import FAMILIES, FORGETFUL, Family
+
+# For models that have no positions to run out of.
+UNBOUNDED_CONTEXT = 2**20
+# Earlier releases are not tested to resume a recurrent state over several tokens.
+STATEFUL_SINCE = (5, 27)
+
+# These change what a pass returns, not what it computes.
+_CALLING_CONVENTION = {
+    "use_cache": True,
+    "return_dict": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_router_logits": False,
+}
+_SEE_THE_LIST = "docs/models.md lists the types that are served"
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    """transformers' config object, or the reason why the model cannot be served exactly."""
+    if reason := _unknown_type(checkpoint.config):
+        raise _refusal(checkpoint, reason)
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # its validators share no base class
+        raise ModelError(f"{checkpoint.name}: config.json is not valid: {error}") from error
+    if reason := _inexact(config):
+        raise _refusal(checkpoint, reason)
+    for part in (config, _text(config)):
+        for name, value in _CALLING_CONVENTION.items():
+            if hasattr(part, name):
+                setattr(part, name, value)
+    return config
+
+
+def family(config: Any) -> Family:
+    if config.model_type == "falcon" and config.alibi:
+        return Family.BY_CELL
+    return FAMILIES[config.model_type]
+
+
+def windows(config: Any) -> Windows:
+    text = _text(config)
+    if family(config) is Family.LAYER_WINDOWS:
+        return {
+            kind: text.sliding_window if kind == "sliding_attention" else None
+            for kind in text.layer_types
+        }
+    return {"every layer": text.sliding_window if family(config) is Family.ONE_WINDOW else None}
+
+
+def attention_implementation(config: Any) -> str | None:
+    """None is transformers' default. A config's own choice is overruled: it may ignore masks."""
+    # PyTorch's fused attention cannot cap scores.
+    return "eager" if getattr(_text(config), "attn_logit_softcapping", None) else None
+
+
+def context(config: Any) -> int:
+    """Up to this length, a token's logits do not depend on what else is in its pass."""
+    text = _text(config)
+    limits = [getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    if family(config) is Family.FULL:
+        # transformers' cache obeys a window that the model's own mask ignores.
+        limits += [getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        # These switch scales by the deepest row of a pass.
+        if each.get("rope_type") == "longrope" or "long_mscale" in each:
+            limits.append(each.get("original_max_position_embeddings"))
+    return min((int(limit) for limit in limits if limit), default=UNBOUNDED_CONTEXT)
+
+
+def _text(config: Any) -> Any:
+    return config.get_text_config(decoder=True)
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> ModelError:
+    model_type = checkpoint.config.get("model_type")
+    return ModelError(f"{checkpoint.name} has model type {model_type!r}, and {reason}")
+
+
+def _unknown_type(settings: dict[str, Any]) -> str | None:
+    model_type = settings.get("model_type")
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES:
+        return None
+    if "auto_map" in settings:
+        return (
+            "needs the code inside its checkpoint, which flexspec never runs. Use a conversion "
+            "that transformers loads without trust_remote_code"
+        )
+    return (
+        f"transformers {transformers.__version__} does not know that type. If it is new, run: "
+        "pip install --upgrade 'transformers<6'"
+    )
+
+
+def _inexact(config: Any) -> str | None:
+    text = _text(config)
+    if config.is_encoder_decoder:
+        return "is an encoder-decoder model. Use a decoder-only one"
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return f"transformers does not load it as a causal language model. {_SEE_THE_LIST}"
+    if config.model_type in FORGETFUL:
+        return (
+            f"transformers cannot resume its recurrent state over several tokens. {_SEE_THE_LIST}"
+        )
+    if config.model_type not in FAMILIES:
+        return f"flexspec is not tested to give that type's own output. {_SEE_THE_LIST}"
+    # Gemma's value "vision" concerns images only.
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if both_ways or not all(getattr(part, "is_causal", True) for part in (config, text)):
+        return "its config turns on bidirectional attention. Use a causal checkpoint"
+    if family(config) is Family.LAYER_WINDOWS and (
+        others := set(text.layer_types) - {"full_attention", "sliding_attention"}
+    ):
+        return f"flexspec has no mask for its layers of type {min(others)!r}. {_SEE_THE_LIST}"
+    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    if family(config) is Family.STATEFUL and release < STATEFUL_SINCE:
+        needed = ".".join(map(str, STATEFUL_SINCE))
+        return (
+            f"its state is not tested with transformers {transformers.__version__}. Run: "
+            f"pip install 'transformers>={needed},<6'"
+        )
+    return None

@@ -1,0 +1,50 @@
+"""The model types that are tested to give transformers' own logits, and how each is run."""
+
+from enum import Enum, auto
+
+
+class Family(Enum):
+    FULL = auto()
+    """Takes a tree's mask and positions. Every layer sees the whole text."""
+    ONE_WINDOW = auto()
+    """The same, but `sliding_window`, if set, holds for every layer."""
+    LAYER_WINDOWS = auto()
+    """The same, but `layer_types` says which layers have the window."""
+    BY_CELL = auto()
+    """Takes a token's place in the cache for its position, as ALiBi does."""
+    STATEFUL = auto()
+    """Keeps more than keys and values, such as a recurrent state."""
+
+
+_MEMBERS = {
+    Family.FULL: """
+        apertus apertus1p5_text arcee aria_text axk1 biogpt bitnet codegen cohere ctrl deepseek_v2
+        deepseek_v3 diffllama ernie4_5 ernie4_5_moe exaone falcon flex_olmo gemma glm glm4 glm4_moe
+        glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_neox_japanese gptj granite granitemoe
+        granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
+        iquestcoder jais2 jetmoe llama longcat_flash minicpm3 minicpm5_moe minimax_m2 nanochat
+        nemotron olmo olmo2 olmoe opt param2moe persimmon phi sarvam_mla sarvam_moe seed_oss
+        solar_open stablelm xglm youtu
+    """,
+    Family.ONE_WINDOW: """
+        ministral3 mistral mixtral phi3 phimoe qwen3_moe starcoder2
+    """,
+    Family.LAYER_WINDOWS: """
+        afmoe beam cohere2 cohere2_moe cwm dots1 ergo exaone4 exaone_moe flint gemma2 gemma3
+        gemma3_text gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text gpt_oss
+        granite_swa granitemoe_swa kolibri1 laguna mellum mimo_v2_flash ministral olmo3 qwen2
+        qwen2_moe qwen3 smollm3 vaultgemma
+    """,
+    Family.BY_CELL: """
+        bloom gpt_neo llama4 llama4_text mpt
+    """,
+    Family.STATEFUL: """
+        bailing_hybrid bamba deepseek_v32 falcon_h1 glm_moe_dsa granitemoehybrid kimi_linear
+        lara_mini lfm2 lfm2_moe lfm3 mamba2 minimax nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe
+        qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe qwen4_moe_text qwen4_text
+    """,
+}
+FAMILIES = {name: family for family, names in _MEMBERS.items() for name in names.split()}
+
+# Their scan starts from zero in any pass of several tokens.
+FORGETFUL = ("falcon_mamba", "jamba", "mamba")

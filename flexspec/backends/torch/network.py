@@ -1,0 +1,60 @@
+"""One way to call any of transformers' causal models, and its logits as the seam's scores."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from ..seam import Scores
+
+
+class Network:
+    """Weights without a cache, so that several models can share them."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.vocab_size: int = module.config.get_text_config(decoder=True).vocab_size
+        # Quantised layers have types of their own.
+        embeddings = module.get_input_embeddings().weight
+        self.dtype: torch.dtype = embeddings.dtype
+        self.device: torch.device = embeddings.device
+        parameters = inspect.signature(module.forward).parameters
+        # transformers renamed this argument in the course of version 5.
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self._takes_positions = "position_ids" in parameters
+
+    def run(
+        self, tokens: ArrayLike, positions: ArrayLike, rows: ArrayLike, cache: Any, mask: Any = None
+    ) -> tuple[torch.Tensor, Any]:
+        """Logits as [sequence, row, id], and the cache, which the model makes if given None."""
+        arguments = {self._cache_name: cache}
+        if self._takes_positions:
+            arguments["position_ids"] = self.indices(positions)
+        output = self.module(
+            input_ids=self.indices(tokens),
+            attention_mask=mask,
+            use_cache=True,
+            logits_to_keep=self.indices(rows),
+            **arguments,
+        )
+        return output.logits, getattr(output, self._cache_name)
+
+    def indices(self, values: ArrayLike) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, np.int64)).to(self.device)
+
+
+def to_scores(
+    logits: torch.Tensor, counts: Sequence[int], top_k: int, whole_rows: bool
+) -> list[Scores]:
+    """Rank all the rows at once, and deal them out in runs of `counts`."""
+    logits = logits.float()
+    # argmax breaks ties as plain decoding does; topk promises nothing.
+    best = logits.argmax(-1, keepdim=True) if top_k == 1 else logits.topk(top_k).indices
+    ids = best.int().cpu().numpy()
+    logprobs = (logits.gather(-1, best) - logits.logsumexp(-1, keepdim=True)).cpu().numpy()
+    rows = logits.cpu().numpy() if whole_rows else None
+    runs = [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts), strict=True)]
+    return [Scores(ids[run], logprobs[run], None if rows is None else rows[run]) for run in runs]
