@@ -46,7 +46,14 @@ def test_settings_change_as_it_runs(chat, chatty):
     commands = ["", "/gamma 1", "/mode incr", "/length 5", "/mode sequence", "/tree 2,2"]
     typed = "".join(f"/clear\n{command}\nHi\n" for command in commands)
     results = results_in(chat(typed, "--json").out)
-    assert [each["mode"] for each in results] == ["auto", "sequence", "incr", "incr", "sequence", "tree"]
+    assert [each["mode"] for each in results] == [
+        "auto",
+        "sequence",
+        "incr",
+        "incr",
+        "sequence",
+        "tree",
+    ]
     text = answer(chatty[0], turns("Hi"), 12)[1]
     assert [each["text"] for each in results] == [text] * 3 + [text[:5]] * 3
     assert [max(results[i]["stats"]["tokens_per_step"]) for i in (1, 4)] == [2, 2]

@@ -1,0 +1,114 @@
+"""Tokens a step by tree width and sampler, and speed by mode beside transformers, on real text.
+
+PROMPTS is a JSONL file in Spec-Bench's format. The first turn of each row goes through the target's
+chat template.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import flexspec
+
+Conversations = list[list[dict[str, str]]]
+WIDTHS = range(1, 6)
+
+
+def read_conversations(file: Path, rows: str | None) -> Conversations:
+    lines = file.read_bytes().splitlines()
+    chosen = [lines[int(row) - 1] for row in rows.split(",")] if rows else filter(None, lines)
+    return [[{"role": "user", "content": json.loads(line)["turns"][0]}] for line in chosen]
+
+
+def acceptance(options: argparse.Namespace, conversations: Conversations) -> None:
+    llm = flexspec.LLM(options.model, options.draft, dtype=options.dtype)
+
+    def report(name: str, width: int, **sampling: Any) -> None:
+        results = llm.chat(
+            conversations * (options.seeds if sampling else 1),
+            tree=[1, 1, width, 1, 1, 1, 1, 1],
+            max_new_tokens=options.max_new_tokens,
+            **sampling,
+        )
+        counts = np.concatenate([result.stats.tokens_per_step for result in results])
+        error = counts.std() / len(counts) ** 0.5
+        print(
+            f"| {name} | {width} | {counts.mean():.2f} | {error:.2f} | {len(counts)} |", flush=True
+        )
+
+    print(f"{llm.backend}, {options.dtype}\n")
+    print("| Sampler | Width | Tau | Standard error | Steps |\n|---|---|---|---|---|")
+    for width in WIDTHS:
+        report("greedy", width)
+    runs = [("multistep", width) for width in WIDTHS] + [("naive", 5), ("coupled", 5)]
+    for sampler, width in runs:
+        report(sampler, width, sampler=sampler, temperature=1, seed=0)
+
+
+def speed(options: argparse.Namespace, conversations: Conversations) -> None:
+    import torch
+    import transformers
+
+    count = options.max_new_tokens
+    llm = flexspec.LLM(options.model, options.draft, dtype=options.dtype)
+    lookup = flexspec.LLM(options.model, "ngram", dtype=options.dtype)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    peer = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    peer.to(device)
+
+    def with_transformers(prompt: list[int]) -> list[int]:
+        ids = torch.tensor([prompt], device=device)
+        output: list[int] = peer.generate(ids, do_sample=False, max_new_tokens=count)[0].tolist()
+        return output[len(prompt) :]
+
+    def with_flexspec(llm: flexspec.LLM, mode: str) -> Callable[[list[int]], list[int]]:
+        return lambda prompt: llm.generate(prompt, mode=mode, max_new_tokens=count).token_ids
+
+    methods: dict[str, Callable[[list[int]], list[int]]] = {"transformers": with_transformers}
+    methods |= {mode: with_flexspec(llm, mode) for mode in ("incr", "sequence", "tree", "auto")}
+    methods["auto, ngram"] = with_flexspec(lookup, "auto")
+    prompts = [each.prompt_token_ids for each in llm.chat(conversations, max_new_tokens=0)]
+    for warm_up in ("transformers", "incr"):
+        methods[warm_up](prompts[0])
+    seconds = dict.fromkeys(methods, 0.0)
+    outputs: dict[str, list[list[int]]] = {name: [] for name in methods}
+    for prompt in prompts:  # interleaved, so that a noisy machine treats them alike
+        for name, method in methods.items():
+            started = time.perf_counter()
+            outputs[name].append(method(prompt))
+            seconds[name] += time.perf_counter() - started
+    started = time.perf_counter()
+    name = f"auto, {min(len(prompts), llm.max_batch)} at once"
+    outputs[name] = [each.token_ids for each in llm.generate(prompts, max_new_tokens=count)]
+    seconds[name] = time.perf_counter() - started
+
+    print(f"{llm.backend} beside transformers on {device}, {options.dtype}\n")
+    print("| Method | Tokens/s | Against transformers | Same tokens |\n|---|---|---|---|")
+    rates = {name: sum(map(len, outputs[name])) / seconds[name] for name in outputs}
+    for name, rate in rates.items():
+        is_same = outputs[name] == outputs["transformers"]
+        print(f"| {name} | {rate:.1f} | {rate / rates['transformers']:.2f} | {is_same} |")
+
+
+def main() -> None:
+    tables = {"acceptance": acceptance, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("prompts", type=Path, metavar="PROMPTS")
+    parser.add_argument("--rows", help="which, counted from 1, such as 1,5,9")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--max-new-tokens", type=int, default=48)
+    parser.add_argument("--seeds", type=int, default=4, help="sampled outputs for each prompt")
+    options = parser.parse_args()
+    tables[options.table](options, read_conversations(options.prompts, options.rows))
+
+
+if __name__ == "__main__":
+    main()
