@@ -1,5 +1,8 @@
 """What config.json says about how a model can be run, before any weights are downloaded."""
 
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -9,12 +12,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ...checkpoints import Checkpoint
 from ...errors import ModelError
 from .batch import Windows
-from .families import FAMILIES, FORGETFUL, Family
+from .families import FAMILIES, FORGETFUL, NEED_RECENT_RELEASE, RECENT_RELEASE, Family
 
 # For models that have no positions to run out of.
 UNBOUNDED_CONTEXT = 2**20
-# Earlier releases are not tested to resume a recurrent state over several tokens.
-STATEFUL_SINCE = (5, 27)
 
 # These change what a pass returns, not what it computes.
 _CALLING_CONVENTION = {
@@ -32,7 +33,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
     if reason := _unknown_type(checkpoint.config):
         raise _refusal(checkpoint, reason)
     try:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        config = _parse(checkpoint.config)
     except Exception as error:  # its validators share no base class
         raise ModelError(f"{checkpoint.name}: config.json is not valid: {error}") from error
     if reason := _inexact(config):
@@ -78,7 +79,15 @@ def context(config: Any) -> int:
         # These switch scales by the deepest row of a pass.
         if each.get("rope_type") == "longrope" or "long_mscale" in each:
             limits.append(each.get("original_max_position_embeddings"))
-    return min((int(limit) for limit in limits if limit), default=UNBOUNDED_CONTEXT)
+    stated = [limit for limit in limits if isinstance(limit, int) and limit > 0]
+    return min(stated, default=UNBOUNDED_CONTEXT)
+
+
+def _parse(settings: dict[str, Any]) -> Any:
+    # Only from a file does transformers correct a mislabelled type, and it reads only plain UTF-8.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _text(config: Any) -> Any:
@@ -125,11 +134,13 @@ def _inexact(config: Any) -> str | None:
         others := set(text.layer_types) - {"full_attention", "sliding_attention"}
     ):
         return f"flexspec has no mask for its layers of type {min(others)!r}. {_SEE_THE_LIST}"
+    if windows(config).get("sliding_attention", 1) is None:
+        return "its config has sliding layers but no window. Correct layer_types or sliding_window"
     release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    if family(config) is Family.STATEFUL and release < STATEFUL_SINCE:
-        needed = ".".join(map(str, STATEFUL_SINCE))
+    if config.model_type in NEED_RECENT_RELEASE and release < RECENT_RELEASE:
+        needed = ".".join(map(str, RECENT_RELEASE))
         return (
-            f"its state is not tested with transformers {transformers.__version__}. Run: "
+            f"that type is not tested with transformers {transformers.__version__}. Run: "
             f"pip install 'transformers>={needed},<6'"
         )
     return None

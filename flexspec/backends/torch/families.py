@@ -48,3 +48,7 @@ FAMILIES = {name: family for family, names in _MEMBERS.items() for name in names
 
 # Their scan starts from zero in any pass of several tokens.
 FORGETFUL = ("falcon_mamba", "jamba", "mamba")
+
+# transformers 5.0 gets a tree wrong for the named types, and is not tested to resume a state.
+RECENT_RELEASE = (5, 27)
+NEED_RECENT_RELEASE = {"ctrl", "persimmon", "xglm", *_MEMBERS[Family.STATEFUL].split()}

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import re
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +15,14 @@ from ...checkpoints import Checkpoint
 from ...errors import BackendError, ModelError, OptionError
 
 _SCALE = re.compile(r"\.(weight_)?scale\w*$")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "inputs will be cast" not in record.getMessage()
+
+
+# bitsandbytes says this for every 8-bit layer of every pass, unless the model is in float16.
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
 
 
 def stored_quantization(config: Any) -> Any:

@@ -40,6 +40,10 @@ def config_only(folder, **config):
             dict(model_type="qwen2", num_hidden_layers=1, layer_types=["chunked_attention"]),
             "no mask for its layers of type 'chunked_attention'",
         ),
+        (
+            dict(model_type="qwen2", num_hidden_layers=1, layer_types=["sliding_attention"]),
+            "sliding layers but no window",
+        ),
     ],
     ids=str,
 )
@@ -52,10 +56,11 @@ def test_refusals_come_before_any_weights_are_read(tmp_path, config, reason):
         )
 
 
-def test_recurrent_states_need_a_tested_release(tmp_path, monkeypatch):
+@pytest.mark.parametrize("model_type", ["lfm2", "xglm"])
+def test_some_types_need_a_recent_release(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("flexspec.backends.torch.config.transformers.__version__", "5.3.0.dev0")
     with pytest.raises(ModelError, match=r"pip install 'transformers>=5\.27,<6'"):
-        open_models("torch", config_only(tmp_path, model_type="lfm2"))
+        open_models("torch", config_only(tmp_path, model_type=model_type))
 
 
 def test_the_docs_list_every_served_type():

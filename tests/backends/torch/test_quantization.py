@@ -68,13 +68,14 @@ def test_quantising_at_load_applies_to_the_target_only(tiny, quantised, method, 
     assert option == form(**BITSANDBYTES[method])
 
 
-def test_int8_with_outliers_stays_near_plain_decoding(tiny, tmp_path):
+def test_int8_with_outliers_stays_near_plain_decoding(tiny, tmp_path, caplog):
     transformers.AutoModelForCausalLM.from_pretrained(
         tiny(), quantization_config=BitsAndBytesConfig(load_in_8bit=True), dtype="float32"
     ).save_pretrained(tmp_path)
     llm = LLM(tmp_path, tiny(noise=0.04), backend="torch", dtype="float32")
     output = llm.generate(PROMPT, max_new_tokens=24, mode="tree", tree=[2, 2]).token_ids
     assert reference.shortfalls(tmp_path, PROMPT, output).max() < 0.2
+    assert "MatMul8bitLt" not in caplog.text
 
 
 @pytest.mark.parametrize(
