@@ -87,6 +87,9 @@ class Work:
 class Model(ABC):
     """A loaded model. It checks every call and does the bookkeeping; subclasses compute."""
 
+    pays_for_each_leaf = False
+    """A tree takes a pass for each of its leaves, so only chains are worth drafting."""
+
     def __init__(self, name: str, vocab_size: int, max_length: int, slots: int) -> None:
         self.name = name
         self.vocab_size = vocab_size

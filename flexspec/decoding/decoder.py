@@ -24,7 +24,9 @@ class Decoder:
         self.drafters = drafters
         self.max_batch = max_batch
         # Sampling has other costs and another acceptance than greedy decoding.
-        self._planners = {sampled: Planner(drafters) for sampled in (False, True)}
+        self._planners = {
+            sampled: Planner(drafters, target.pays_for_each_leaf) for sampled in (False, True)
+        }
 
     def advance(self, batch: Batch) -> None:
         """`batch` maps slots to their requests. Each gets a step, or a chunk of its prompt read."""

@@ -181,6 +181,13 @@ def test_ngram_takes_over_where_the_text_repeats(machine):
     assert simulated.models[1].passes < 100
 
 
+def test_it_drafts_chains_for_a_model_that_pays_for_each_leaf(machine, monkeypatch):
+    monkeypatch.setattr(Simulated, "pays_for_each_leaf", True)
+    simulated = machine(gpu, [(0.03, GOOD)])
+    assert simulated.against_plain() > 2
+    assert simulated.results[0].stats.side_branches == 0
+
+
 def test_the_best_trees_are_those_of_sequoias_search():
     rates = [(0.6, 0.15, 0.05)] * 2
     tokens = {len(each.parents) + 1: each.accepted + 1 for each in best_trees(rates, 16, 7)}

@@ -11,6 +11,8 @@ from .readers import Reader
 
 
 class PathModel(Model):
+    pays_for_each_leaf = True
+
     def __init__(
         self,
         name: str,

@@ -2,7 +2,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..drafters import Draft, Drafter, Timing
+from ..drafters import RANKS, Draft, Drafter, Timing
 from ..request import Request
 from ..shape import Shape
 from .acceptance import Acceptance
@@ -54,8 +54,9 @@ class Outcome:
 class Planner:
     """Picks the shape of each drafter's tree for the most tokens a second. It may pick none."""
 
-    def __init__(self, drafters: Sequence[Drafter]) -> None:
+    def __init__(self, drafters: Sequence[Drafter], only_chains: bool) -> None:
         self._drafters = drafters
+        self._widest = [1 if only_chains or each.pays_for_each_leaf else RANKS for each in drafters]
         self._acceptance = [Acceptance() for _ in drafters]
         self._drafting = [CostCurve() for _ in drafters]
         self._verifying = CostCurve()
@@ -131,7 +132,8 @@ class Planner:
             acceptance = self._acceptance[index]
             draft_seconds = self._drafting[index].estimate(self._step)
             best = base
-            for tree in candidates(acceptance.rates, most_rows - base.rows):
+            rates = [each[: self._widest[index]] for each in acceptance.rates]
+            for tree in candidates(rates, most_rows - base.rows):
                 rows = base.rows + len(tree.parents)
                 seconds = verify_seconds(batch * rows) - verify_seconds(batch * base.rows)
                 seconds += sum(draft_seconds(batch * each) for each in tree.drafter_rows)

@@ -58,6 +58,7 @@ class Drafter:
 
     is_free = True
     """Drafting takes no pass of a model."""
+    pays_for_each_leaf = False
 
     def grow(self, drafts: Sequence[Draft]) -> list[Timing]:
         """Add to each draft's tree, and say what each pass cost."""

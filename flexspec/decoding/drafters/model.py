@@ -27,6 +27,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, model: Model, target_vocab: int) -> None:
         self._model = model
+        self.pays_for_each_leaf = model.pays_for_each_leaf
         self._lacks_tokens = model.vocab_size < target_vocab
 
     def grow(self, drafts: Sequence[Draft]) -> list[Timing]:
