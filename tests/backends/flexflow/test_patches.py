@@ -70,7 +70,8 @@ def test_the_longest_context_fits_in_shared_memory(engine, tiny, dtype):
     [model] = engine.models(folder, dtype=dtype, max_length=MAX_LENGTH)
     # Filling the cache would take an hour, so pretend. The emulated card's memory starts as zeros.
     nodes = MAX_TREE_NODES - 2
-    full = SlotState(MAX_LENGTH - 1, np.full(nodes, -1, np.int32), np.zeros(nodes, np.int32))
+    text, zeros = np.zeros(MAX_LENGTH - 1, np.int32), np.zeros(nodes, np.int32)
+    full = SlotState(text, tokens=zeros, parents=np.full(nodes, -1, np.int32), depths=zeros)
     engine.process.call((0, "__setattr__"), "_slots", [full])
     first, second = logits_of(model, [1, 1], [-1, -1])
     assert np.isfinite(first).all()
