@@ -99,12 +99,10 @@ void read_scores_task(Task const* task, Regions const& regions, Context context,
 }
 
 template <auto body>
-void register_gpu_task(TaskID id, char const* name, bool concurrent = false) {
+void register_gpu_task(TaskID id, char const* name) {
   TaskVariantRegistrar registrar(id, name);
   registrar.add_constraint(ProcessorConstraint(Processor::TOC_PROC));
   registrar.set_leaf();
-  registrar.set_concurrent(concurrent);
-  registrar.set_concurrent_barrier(concurrent);
   using Result = std::invoke_result_t<decltype(body), Task const*, Regions, Context, Runtime*>;
   if constexpr (std::is_void_v<Result>)
     Runtime::preregister_task_variant<body>(registrar, name);
@@ -139,7 +137,9 @@ void register_tasks() {
   register_gpu_task<write_weight_task>(kWriteWeight, "write weight");
 
   register_gpu_task<RequestManager::load_tokens_task>(RM_LOAD_TOKENS_TASK_ID, "load tokens");
-  register_gpu_task<FusedOp::inference_task>(FUSEDOP_INF_TASK_ID, "layers", /*concurrent=*/true);
+  // Upstream gives this task a concurrent barrier, which only an all-reduce between GPUs uses.
+  // Legion would create one for every pass, and Realm never frees a barrier.
+  register_gpu_task<FusedOp::inference_task>(FUSEDOP_INF_TASK_ID, "layers");
   register_gpu_task<Linear::inference_task>(LINEAR_INF_TASK_ID, "head");
   register_gpu_task<read_scores_task>(kReadScores, "read scores");
 }
