@@ -7,6 +7,7 @@ order in which they were added.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -113,11 +114,11 @@ class Model(ABC):
     def keep(self, slot: int, path: Sequence[int]) -> None:
         """Commit a path that starts at the committed text, and drop the other nodes."""
         state = self._state(slot)
+        parents = state.parents.tolist()
+        for parent, node in pairwise([-1, *path]):
+            if not 0 <= node < len(parents) or parents[node] != parent:
+                raise ValueError(f"{list(path)} is not a path in slot {slot}")
         nodes = np.asarray(path, np.int32)
-        if not _within(nodes, len(state.parents)) or np.any(
-            state.parents[nodes] != np.append(-1, nodes)[:-1]
-        ):
-            raise ValueError(f"{list(path)} is not a path in slot {slot}")
         self._compact(slot, state.committed, nodes)
         self._slots[slot] = SlotState(np.concatenate([state.text, state.tokens[nodes]]))
 
@@ -164,22 +165,17 @@ class Model(ABC):
     def _plan(self, extension: Extension) -> Work:
         before = self._state(extension.slot)
         tokens = np.asarray(extension.tokens, np.int32)
-        if not len(tokens) or not _within(tokens, self.vocab_size):
+        if not len(tokens) or not 0 <= tokens.min() <= tokens.max() < self.vocab_size:
             raise ValueError(f"an extension needs token ids from 0 to {self.vocab_size - 1}")
         asked = range(len(tokens)) if extension.rows is None else extension.rows
-        rows = np.asarray(asked, np.int32)
-        if not _within(rows, len(tokens)) or np.any(np.diff(rows) <= 0):
+        if any(row >= following for row, following in pairwise([-1, *asked, len(tokens)])):
             raise ValueError("rows must be ascending indices into the tokens")
         state = _grow(before, tokens, extension.parents)
         if not state.is_chain and len(state.parents) > MAX_TREE_NODES:
             raise ValueError(f"a tree holds at most {MAX_TREE_NODES} nodes")
         if state.committed + state.depths.max() >= self.max_length:
             raise ValueError(f"{self.name} has only {self.max_length} positions")
-        return Work(extension.slot, state, tokens, rows)
-
-
-def _within(values: Integers, limit: int) -> bool:
-    return bool(np.all((values >= 0) & (values < limit)))
+        return Work(extension.slot, state, tokens, np.asarray(asked, np.int32))
 
 
 def _grow(state: SlotState, tokens: Integers, parents: Sequence[int] | None) -> SlotState:

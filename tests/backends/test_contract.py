@@ -193,3 +193,24 @@ def test_misuse_is_refused_and_changes_nothing(backend, tiny):
             model.keep(0, path)
     model.keep(0, [0, 2])
     assert_close(logits_of(model, [4]), reference.logits(tiny(), [1, 3, 4])[-1:])
+
+
+def test_a_rewind_keeps_what_a_text_shares_with_the_cache(backend, tiny):
+    [model] = backend.models(tiny())
+    model.extend_chain(0, PROMPT)
+    logits_of(model, [1, 2, 3, 4], [-1, -1, 1, 2])
+    model.keep(0, [1, 2, 3])  # on the engine, these cells have yet to move
+    for text in ([*PROMPT, 2, 3, 9], [*PROMPT[:4], 9], [9]):
+        assert model.rewind(0, np.array(text)) == len(text) - 1
+        assert_close(logits_of(model, text[-1:]), reference.logits(tiny(), text)[-1:])
+
+
+def test_more_cells_move_than_one_pass_of_the_engine_can_carry(backend, tiny):
+    folder, tokens = tiny(num_hidden_layers=1), random_tokens(250)
+    [model] = backend.models(folder, slots=13)
+    for slot in range(13):
+        model.extend([Extension(slot, [0, *tokens], [-1, -1, *range(1, 250)], rows=[])])
+    for slot in range(13):
+        model.keep(slot, range(1, 251))
+    for scores in model.extend([Extension(slot, [5]) for slot in range(13)], logits=True):
+        assert_close(scores.logits, reference.logits(folder, [*tokens, 5])[-1:])

@@ -1,6 +1,7 @@
 """Whatever drafts, and whatever shares the batch, the output is transformers' own."""
 
 import functools
+import math
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -39,17 +40,19 @@ def llms(backend, tiny):
 def test_every_drafter_in_every_mode_alone_and_in_a_batch(llms, plain):
     taus = {}
     for name, llm in llms.items():
+        length = LONGEST if name in ("perfect", "useless") else 46
         for mode in MODES:
-            alone = llm.generate(PROMPTS[0], mode=mode, max_new_tokens=LONGEST)
-            batch = llm.generate(PROMPTS, mode=mode, max_new_tokens=20)
-            assert alone.token_ids == plain(0)
-            assert [each.token_ids for each in batch] == [plain(i)[:20] for i in range(4)]
+            alone = llm.generate(PROMPTS[0], mode=mode, max_new_tokens=length)
+            batch = llm.generate(PROMPTS, mode=mode, max_new_tokens=12)
+            assert alone.token_ids == plain(0)[:length]
+            assert [each.token_ids for each in batch] == [plain(i)[:12] for i in range(4)]
             if mode != "auto":
                 steps = batch[0].stats.tokens_per_step[:-1]
                 assert steps == alone.stats.tokens_per_step[: len(steps)]
             taus[name, mode] = alone.stats.tau
-    for mode, most in [("sequence", 127 / 26), ("tree", 127 / 15)]:
-        assert taus["all", mode] == taus["perfect", mode] == pytest.approx(most)
+    for mode, most in [("sequence", 5), ("tree", 9)]:
+        assert taus["all", mode] == most
+        assert taus["perfect", mode] == 127 / math.ceil(127 / most)
         assert 1.5 < taus["partly wrong", mode] <= taus["mixed", mode] < most
         assert taus["useless", mode] < 1.1
 

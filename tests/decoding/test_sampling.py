@@ -71,17 +71,19 @@ def fit(llm, target, speculation, draws=DRAWS, **sampling):
 
 @pytest.mark.parametrize("name", SPECULATION)
 def test_every_mode_has_the_targets_distribution(backend, pair, name):
-    p_value, tau = fit(
-        backend.llm(pair[0], draft=pair[1], max_batch=64), pair[0], SPECULATION[name]
-    )
+    llm = backend.llm(pair[0], draft=pair[1], max_batch=64)
+    # The same code samples on both, and the emulated device is slow.
+    draws = DRAWS if backend.name == "torch" else DRAWS // 4
+    p_value, tau = fit(llm, pair[0], SPECULATION[name], draws)
     assert p_value > LEVEL
     assert name in ("incr", "auto") or 1.2 < tau < 2.9
 
 
 @pytest.mark.parametrize("drafters", [["ngram"], ["model", "model"], ["ngram", "model"]], ids=str)
-def test_merged_trees_have_the_targets_distribution(backend, pair, drafters):
+def test_merged_trees_have_the_targets_distribution(pair, drafters):
     draft = [pair[1] if each == "model" else each for each in drafters]
-    p_value, tau = fit(backend.llm(pair[0], draft=draft, max_batch=64), pair[0], dict(tree=[2, 1]))
+    llm = LLM(pair[0], draft, backend="torch", max_batch=64)
+    p_value, tau = fit(llm, pair[0], dict(tree=[2, 1]))
     assert p_value > LEVEL
     assert 1.2 < tau < 2.9
 

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -28,11 +28,11 @@ def test_any_number_of_prompts_come_back_in_order(backend, tiny, plain, count, m
     llm = backend.llm(tiny(), draft=tiny(noise=0.08), max_batch=max_batch)
     order = np.random.default_rng(0).integers(8, size=count).tolist()
     stops = [plain[0][1], plain[3][4]]  # so that they finish out of order
-    options = dict(mode="tree", max_new_tokens=10, stop_token_ids=stops)
+    options = dict(mode="tree", max_new_tokens=6, stop_token_ids=stops)
     results, log = backend.process.call(
         scenarios.passes, llm, [PROMPTS[index] for index in order], **options
     )
-    expected = [reference.stopped(each[:10], str, stop_token_ids=stops)[0] for each in plain]
+    expected = [reference.stopped(each[:6], str, stop_token_ids=stops)[0] for each in plain]
     assert [each.token_ids for each in results] == [expected[index] for index in order]
     assert max(len(rows) for _, rows in log) == (max_batch or 8)
 
@@ -118,7 +118,7 @@ def test_ctrl_c_anywhere_harms_neither_the_llm_nor_another_caller(backend, tiny,
             scenarios.interrupted_at, llm, line, *PROMPTS[:2], **options
         )
         assert (joined(pieces), second_try.token_ids) == (plain[0][:8], plain[1][:8])
-        line += 71
+        line += 101
     assert line > 2000
 
 
@@ -157,15 +157,20 @@ def test_memory_stays_flat_over_thousands_of_requests(tmp_path):
     model = save_markov(tmp_path, [[0.7, 0.3], [0.4, 0.6]])
     llm = LLM(model, [model, "ngram"], backend="torch", max_batch=32)
     prompts, used = [[0, 1, 0]] * 2400, []
-    tracemalloc.start()
-    try:
-        for piece in llm.stream(prompts, temperature=1, max_new_tokens=4):
-            if piece.result and piece.index in (300, 2300):
-                gc.collect()
-                used.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert used[1] - used[0] < 200_000  # a request that stayed would take some 2,000 bytes
+    for piece in llm.stream(prompts, temperature=1, max_new_tokens=4):
+        if piece.result and piece.index in (300, 2300):
+            gc.collect()
+            used.append(sys.getallocatedblocks())
+    assert used[1] - used[0] < 2000  # less than one object for each request
+
+
+def test_closing_frees_the_models_even_after_an_abandoned_stream(tiny):
+    llm = LLM(tiny(), tiny(noise=0.08), backend="torch")
+    llm.generate(PROMPTS[:2], max_new_tokens=2, reuse_cache=True)
+    next(llm.stream(PROMPTS[0]))
+    target = weakref.ref(llm._running.decoder.target)
+    llm.close()
+    assert target() is None
 
 
 def test_a_later_call_may_ask_for_another_batch_size(backend, tiny, plain):

@@ -22,6 +22,8 @@ def cell_count(work: Work) -> int:
 
 def group(works: Sequence[Work]) -> list[list[Work]]:
     """Works of like size, so that a long prompt or context does not pad the short ones."""
+    if _pads_little(works):
+        return [list(works)]
     groups: list[list[Work]] = []
     for work in sorted(works, key=lambda work: (len(work.tokens), cell_count(work))):
         home = next((each for each in groups if _pads_little([*each, work])), None)

@@ -2,8 +2,9 @@
 
 import pytest
 
+from flexspec import BackendError
 from flexspec.backends.flexflow.llama import shape_of
-from flexspec.backends.flexflow.memory import MIB, Limits, plan_pool_mib
+from flexspec.backends.flexflow.memory import MIB, Limits, most_slots, plan_pool_mib, spare_slots
 from flexspec.backends.seam import Extension
 from tests.device.install import Card, environment
 from tests.support import child
@@ -24,6 +25,19 @@ def test_a_7b_pool_is_little_more_than_its_weights_and_cache():
     assert weights + cache < pool < 1.03 * (weights + cache)
 
 
+@pytest.mark.parametrize(("free_gib", "spare"), [(8, 0), (20, 0), (32, 1), (80, 7)])
+def test_slots_that_nobody_asked_for_leave_room_on_the_card(free_gib, spare):
+    limits = Limits(1, 4608, 128)  # 2.25 GiB a slot, beside 12.6 of weights
+    assert spare_slots([shape_of(LLAMA_7B)], limits, "float16", free_gib * 2**30) == spare
+
+
+def test_too_many_slots_are_named():
+    shapes = [shape_of(LLAMA_7B)]
+    assert (most_slots(shapes, 1024), most_slots(shapes, 10752)) == (64, 48)
+    with pytest.raises(BackendError, match=r"lower max_batch \(now 16\)"):
+        plan_pool_mib(shapes, Limits(16, 4608, 128), "float16", 32 * 2**30)
+
+
 @pytest.mark.engine
 @pytest.mark.emulated
 @pytest.mark.parametrize(
@@ -38,5 +52,5 @@ def test_a_7b_pool_is_little_more_than_its_weights_and_cache():
 def test_the_plan_is_enough(engine_arch, start_process, tmp_path, config, dtype):
     process = start_process(environment(Card(engine_arch, memory=80_000, compute=False)))
     folder = save_zeros(tmp_path, **config)
-    [model] = process.make(child.open_models, "flexflow", folder, dtype=dtype)
+    [model] = process.make(child.open_models, "flexflow", folder, dtype=dtype, slots=3)
     assert model.extend([Extension(0, [0] * 128)])[0].ids.shape == (128, 1)
