@@ -2,7 +2,9 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 
+from .backends import Loaded
 from .checkpoints import Checkpoint
 from .decoding import (
     Decoder,
@@ -19,48 +21,49 @@ from .options import DecodeOptions
 from .result import Piece, Result, Stats
 
 
+@dataclass(frozen=True)
+class Models:
+    """What an open LLM holds."""
+
+    target: Checkpoint
+    backend: str
+    loaded: Loaded
+    decoder: Decoder
+    scheduler: Scheduler
+
+
 class Call:
-    def __init__(
-        self,
-        options: DecodeOptions,
-        target: Checkpoint,
-        decoder: Decoder,
-        backend: str,
-        max_length: int,
-    ) -> None:
+    def __init__(self, options: DecodeOptions, models: Models) -> None:
         self._options = options
-        self._decoder = decoder
-        self._backend = backend
-        self._max_length = max_length
-        self._tokenizer = target.tokenizer
-        self._speculation = options.speculation(len(decoder.drafters))
+        self._models = models
+        drafters = len(models.decoder.drafters)
+        self._speculation = options.speculation(drafters, models.loaded.is_half_precision)
         widths = self._speculation.widths
         self._shape = None if widths is None else Shape.from_widths(widths)
-        self._stop_ids = _stop_ids(options, target, decoder.target.vocab_size)
+        self._stop_ids = _stop_ids(options, models.target, models.decoder.target.vocab_size)
 
-    def pieces(
-        self, scheduler: Scheduler, prompts: Sequence[list[int]]
-    ) -> Generator[Piece, None, None]:
+    def pieces(self, prompts: Sequence[list[int]]) -> Generator[Piece, None, None]:
         requests = (self._request(index, prompt) for index, prompt in enumerate(prompts))
-        with closing(scheduler.run(self._decoder, requests)) as steps:
+        with closing(self._models.scheduler.run(self._models.decoder, requests)) as steps:
             for index, request, step in steps:
                 result = self._result(request, prompts[index]) if step.finish_reason else None
                 yield from _pieces(step, index, result)
 
     def _request(self, index: int, prompt: list[int]) -> Request:
-        options = self._options
+        options, models = self._options, self._models
+        tokenizer = models.target.tokenizer
         verifier = make_verifier(
             self._speculation.sampler,
-            self._decoder.target.vocab_size,
+            models.decoder.target.vocab_size,
             Distribution(options.temperature, options.top_k, options.top_p),
             None if options.seed is None else options.seed + index,
         )
-        max_new_tokens = min(options.max_new_tokens, self._max_length - len(prompt))
+        max_new_tokens = min(options.max_new_tokens, models.loaded.max_length - len(prompt))
         return Request(
             prompt,
             verifier,
             Stopping(max_new_tokens, self._stop_ids, tuple(options.stop)),
-            self._tokenizer.decode if self._tokenizer else lambda ids: "",
+            tokenizer.decode if tokenizer else lambda ids: "",
             self._shape,
             options.reuse_cache,
         )
@@ -75,7 +78,7 @@ class Call:
             token_ids=ids,
             prompt_token_ids=prompt,
             finish_reason=passes[-1].finish_reason or "length",
-            backend=self._backend,
+            backend=self._models.backend,
             mode=self._speculation.mode,
             stats=Stats(
                 steps=len(counts),
@@ -101,9 +104,15 @@ def _stop_ids(options: DecodeOptions, target: Checkpoint, vocab: int) -> frozens
             raise OptionError(
                 f"stop needs a tokenizer, and {target.name} has none: use stop_token_ids"
             )
-        # The text leaves special tokens out, so such a string could never match.
-        if (special := target.tokenizer.special_id(text)) is not None:
-            ids.add(special)
+        # The text leaves special tokens out, so a string that has one could never match.
+        special = target.tokenizer.special_tokens_in(text)
+        if text in special:
+            ids.add(special[text])
+        elif special:
+            raise OptionError(
+                f"stop has {text!r}, but the text never shows the special token {min(special)!r}: "
+                "give that token alone"
+            )
     return frozenset(ids)
 
 

@@ -4,11 +4,10 @@ import copy
 import threading
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from . import backends, prompts
-from .calls import Call
+from .calls import Call, Models
 from .checkpoints import Checkpoint, fingerprint, require_same_tokens
 from .decoding import Decoder, ModelDrafter, NgramDrafter, Scheduler
 from .errors import FlexSpecError, OptionError, warn_once
@@ -20,12 +19,6 @@ Messages = Sequence[Mapping[str, Any]]
 Stream = Generator[Piece, None, None]
 
 _shared_schedulers: dict[Hashable, Scheduler] = {}
-
-
-@dataclass(frozen=True)
-class _Running:
-    decoder: Decoder
-    scheduler: Scheduler
 
 
 class LLM:
@@ -58,7 +51,9 @@ class LLM:
         if loaded.shared_through:
             scheduler = _shared_schedulers.setdefault(loaded.shared_through, scheduler)
         decoder = Decoder(target, drafters, self.max_batch)
-        self._running: _Running | None = _Running(decoder, scheduler)
+        self._models: Models | None = Models(
+            self._checkpoint, self.backend, loaded, decoder, scheduler
+        )
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Result: ...
@@ -112,20 +107,20 @@ class LLM:
         self, given: Sequence[Prompt], several: bool, kind: str, settings: DecodeOptions
     ) -> Stream:
         """Checks every prompt before any of them runs."""
-        running, target = self._running, self._checkpoint
-        if running is None:
+        models, target = self._models, self._checkpoint
+        if models is None:
             raise FlexSpecError("this LLM is closed: make a new one")
-        call = Call(settings, target, running.decoder, self.backend, self.max_length)
-        vocab = running.decoder.target.vocab_size
+        call = Call(settings, models)
+        vocab = models.decoder.target.vocab_size
         encoded = [
             prompts.encode(each, prompts.name(i, several, kind), target, vocab, self.max_length)
             for i, each in enumerate(given)
         ]
-        return call.pieces(running.scheduler, encoded)
+        return call.pieces(encoded)
 
     def close(self) -> None:
-        """Let go of the models. The FlexFlow engine keeps its own until the process ends."""
-        self._running = None
+        """Let go of the models, once open streams end. The FlexFlow engine keeps its own."""
+        self._models = None
 
     def __enter__(self) -> Self:
         return self

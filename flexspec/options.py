@@ -1,11 +1,11 @@
 """The options of `LLM` and `generate`, checked before anything loads."""
 
 import difflib
-import math
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from numbers import Integral
 from operator import mul
@@ -110,7 +110,7 @@ class DecodeOptions:
             self._claim_mode("tree", "tree", drafts=sum(accumulate(self.tree, mul)))
 
     def _check_sampling(self) -> None:
-        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
+        if not _is_number(self.temperature) or not 0 <= self.temperature <= sys.float_info.max:
             raise OptionError(
                 f"temperature must be a number from 0 (greedy) up, not {self.temperature!r}"
             )
@@ -131,7 +131,7 @@ class DecodeOptions:
             )
         self.mode = mode
 
-    def speculation(self, drafters: int) -> Speculation:
+    def speculation(self, drafters: int, is_half_precision: bool = False) -> Speculation:
         if self.mode == "incr" or (self.mode == "auto" and not drafters):
             return Speculation("incr", (), "naive")
         if not drafters:
@@ -142,7 +142,14 @@ class DecodeOptions:
                     "sampler 'multistep' needs mode 'sequence' or 'tree': its tokens depend on the "
                     "tree, which mode 'auto' picks by the clock"
                 )
-            return Speculation("auto", None, "coupled" if self.sampler == "auto" else self.sampler)
+            sampler = "coupled" if self.sampler == "auto" else self.sampler
+            if self.seed is None or not is_half_precision:
+                return Speculation("auto", None, sampler)
+            warn_once(
+                "with a seed in half precision, mode 'auto' keeps to the default tree, because "
+                "another tree could round a near-tie the other way"
+            )
+            return replace(self, mode="tree", sampler=sampler).speculation(drafters)
         chain = (1,) * (self.gamma or DEFAULT_GAMMA)
         widths = chain if self.mode == "sequence" else self.tree or DEFAULT_TREE
         if (drafts := drafters * sum(accumulate(widths, mul))) >= MAX_TREE_NODES:
@@ -241,6 +248,7 @@ def _integer(option: str, value: object, least: int) -> int:
 
 
 def _integers(option: str, values: object, least: int) -> tuple[int, ...]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    is_scalar = isinstance(values, str | bytes) or getattr(values, "ndim", 1) == 0
+    if is_scalar or not isinstance(values, Iterable):
         raise OptionError(f"{option} must be a list of whole numbers, not {values!r}")
     return tuple(_integer(option, value, least) for value in values)

@@ -51,12 +51,20 @@ def test_a_later_turn_reads_only_what_is_new(backend, chatty):
     )
     assert result.stats.tokens_per_step == counts
 
-    said[3] = said[3][:5] + " edited"
-    edited = llm.chat(turns(*said[:5]), tree=[3, 2], max_new_tokens=16)
-    assert edited.text == answer(chatty[0], turns(*said[:5]), 16)[1]
-    assert edited.stats.cached_tokens == len(answer(chatty[0], turns(*said[:3]), 1)[0]) + 5
-    again = llm.chat(turns(*said[:5]), max_new_tokens=16)
+    said[5] = said[5][:5] + " edited"
+    edited = llm.chat(turns(*said[:7]), tree=[3, 2], max_new_tokens=16)
+    assert edited.text == answer(chatty[0], turns(*said[:7]), 16)[1]
+    assert edited.stats.cached_tokens == len(answer(chatty[0], turns(*said[:5]), 1)[0]) + 5
+    again = llm.chat(turns(*said[:7]), max_new_tokens=16)
     assert (again.text, again.stats.cached_tokens) == (edited.text, len(again.prompt_token_ids) - 1)
+
+
+def test_two_conversations_each_keep_their_cache(chatty):
+    llm = LLM(chatty[0], backend="torch")
+    firsts = {question: llm.chat(turns(question), max_new_tokens=8) for question in ("One", "Two")}
+    for question, first in firsts.items():
+        second = llm.chat(turns(question, first.text, "More"), max_new_tokens=8)
+        assert second.stats.cached_tokens == len(first.prompt_token_ids) + 7
 
 
 def test_generate_reuses_the_cache_only_when_asked(backend, chatty):

@@ -1,4 +1,4 @@
-from math import inf, nan
+from math import nan
 
 import pytest
 
@@ -27,7 +27,7 @@ from flexspec.options import DecodeOptions, LoadOptions, parse
         (dict(max_new_tokens=-1), "max_new_tokens takes whole numbers from 0 up, not -1"),
         (dict(max_new_tokens=2.0), "not 2.0"),
         (dict(max_new_tokens=True), "not True"),
-        *((dict(temperature=bad), "temperature must be") for bad in (-1, "1", True, nan, inf)),
+        *((dict(temperature=bad), "temperature must be") for bad in (-1, "1", True, nan, 10**400)),
         *((dict(top_p=bad), "top_p must be above 0") for bad in (0, 1.1, "1", nan)),
         (dict(top_k=-1), "top_k takes whole numbers from 0"),
         (dict(seed=-1), "seed takes whole numbers from 0"),

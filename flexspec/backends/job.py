@@ -33,5 +33,7 @@ class Loaded:
     max_length: int
     """Of prompt and output together."""
     slots: int
+    is_half_precision: bool = False
+    """The size of a pass then changes the target's logits enough to flip near-ties."""
     shared_through: Hashable | None = None
     """Loads for which this is the same use the same slots."""

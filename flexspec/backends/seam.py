@@ -90,6 +90,8 @@ class Model(ABC):
 
     pays_for_each_leaf = False
     """A tree takes a pass for each of its leaves, so only chains are worth drafting."""
+    memory_errors: tuple[type[Exception], ...] = ()
+    """What a pass raises if a smaller batch might have fitted."""
 
     def __init__(self, name: str, vocab_size: int, max_length: int, slots: int) -> None:
         self.name = name

@@ -9,7 +9,7 @@ from .files import read_json
 from .locate import download, fingerprint, local_folder
 from .tokenizer import Tokenizer, load_tokenizer
 
-_SMALL_FILES = ["*.json", "merges.txt", "tokenizer.model", *TEMPLATE_FILES.values()]
+_SMALL_FILES = ["*.json", "merges.txt", "tokenizer.model"]
 # In other families these names are leftovers from training, which transformers ignores.
 _CONTEXT_KEY_OF_FAMILY = {
     "bailing_hybrid": "model_max_length",
@@ -28,7 +28,8 @@ class Checkpoint:
         self.name = name
         folder = local_folder(name)
         self._on_hub = folder is None
-        self.folder = folder or download(name, _SMALL_FILES)
+        self._lacks_templates = False
+        self.folder = folder or self._download_small_files()
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{name} has no config.json, so it is not a Hugging Face model")
         self.config = self._read_json("config.json")
@@ -41,6 +42,8 @@ class Checkpoint:
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
+        if self._lacks_templates:
+            download(self.name, [*TEMPLATE_FILES.values()], self.folder)
         return load_chat_template(self.folder, self.name, self._token_in_config)
 
     @property
@@ -88,6 +91,14 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         if not self.safetensors_files:
             self._fetch(["pytorch_model*.bin"])
+
+    def _download_small_files(self) -> Path:
+        try:
+            return download(self.name, [*_SMALL_FILES, *TEMPLATE_FILES.values()])
+        except ModelError:
+            # Offline, a cache without the chat template still serves everything but chat.
+            self._lacks_templates = True
+            return download(self.name, _SMALL_FILES)
 
     def _fetch(self, patterns: list[str]) -> None:
         if self._on_hub and not all((self.folder / name).is_file() for name in patterns):

@@ -62,7 +62,7 @@ def download(name: str, patterns: list[str], snapshot: Path | None = None) -> Pa
         lines = [line for line in str(error).splitlines() if line.strip()]
         cause = " ".join(lines[:3]) or type(error).__name__
         if snapshot:
-            raise ModelError(f"cannot download the weights of {name}: {cause}") from error
+            raise ModelError(f"cannot download the files of {name}: {cause}") from error
         raise ModelError(
             f"cannot find the model {name}: there is no such folder, and the Hugging Face hub did "
             f"not supply it. Check the spelling; a gated model needs `hf auth login`. ({cause})"

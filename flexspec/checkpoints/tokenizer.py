@@ -29,9 +29,8 @@ class Tokenizer:
         ids = [token for token in ids if 0 <= token < _ID_LIMIT]
         return str(self._pipeline.decode(ids, skip_special_tokens=True))
 
-    def special_id(self, text: str) -> int | None:
-        """The id of the special token that is spelt exactly `text`."""
-        return self._special_ids.get(text)
+    def special_tokens_in(self, text: str) -> dict[str, int]:
+        return {piece: token for piece, token in self._special_ids.items() if piece in text}
 
     def piece(self, token: int) -> str | None:
         """An id's entry in the vocabulary, special or not."""

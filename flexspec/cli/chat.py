@@ -1,6 +1,7 @@
 """flexspec chat: answers go to stdout; figures and everything else to stderr."""
 
 import argparse
+import io
 import json
 import sys
 from contextlib import closing, suppress
@@ -12,10 +13,9 @@ from ..errors import FlexSpecError, OptionError, PromptError
 from ..llm import LLM
 from ..options import ChatOptions, LoadOptions, parse
 from .arguments import add_decoding, add_loading, given, json_object
-from .chat_commands import HELP, SETTINGS, changed, options_of
+from .chat_commands import HELP, MAX_NEW_TOKENS, SETTINGS, changed, options_of
 from .terminal import echo, figures, write
 
-_MAX_NEW_TOKENS = 512
 _SAMPLE = [{"role": "user", "content": "Hi"}]
 
 
@@ -29,7 +29,7 @@ def add_parser(commands: Any) -> None:
     add("--colour", "--color", action="store_true", help="show accepted drafts in green")
     add("--json", action="store_true", help="write each answer's result as a line of JSON")
     add_loading(parser)
-    add_decoding(parser, _MAX_NEW_TOKENS)
+    add_decoding(parser, MAX_NEW_TOKENS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     settings |= {"mode": options.mode, "colour": arguments.colour}
     chat = Chat(LLM(**{"max_batch": 1} | loading), settings, arguments.system, arguments.json)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # a bad byte then spoils only its own line
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
@@ -75,10 +77,7 @@ def _read_message() -> str:
 def _read_line(prompt: str) -> str:
     if sys.stdin.isatty() and not sys.stdout.isatty():
         write(sys.stderr, prompt, end="")
-    try:
-        return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "")
-    except UnicodeDecodeError as error:
-        raise PromptError(f"the input is not {error.encoding} text") from None
+    return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "")
 
 
 class Chat:
@@ -132,7 +131,8 @@ class Chat:
                 for piece in pieces:
                     answer, result = answer + piece.text, piece.result
         finally:
-            if answer or result:  # what was shown before Ctrl-C is part of the conversation
+            # What was shown before Ctrl-C is part of the conversation.
+            if result or (answer and not self._as_json):
                 self._turns += [question, {"role": "assistant", "content": answer}]
         assert result
         if self._as_json:

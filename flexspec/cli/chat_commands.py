@@ -7,11 +7,12 @@ from typing import Any
 from ..errors import OptionError
 from .arguments import integers
 
+MAX_NEW_TOKENS = 512
 HELP = """\
 /mode auto|incr|sequence|tree   /gamma N   /tree 1,1,3
 /temperature T   /top-k K   /top-p P   /seed N   /length N
 /thinking on|off   /colour on|off (accepted drafts in green)
-The value "default" undoes a setting.
+Any of these takes the value "default".
 /system TEXT   /clear   /settings   /help   /quit
 End a line with \\ to go on. Start with // to send a leading /. Ctrl-C stops an answer."""
 
@@ -41,7 +42,8 @@ _MODE_OF = {"gamma": "sequence", "tree": "tree"}
 def changed(settings: Mapping[str, Any], command: str, text: str) -> dict[str, Any]:
     option, read, example = SETTINGS[command]
     if text == "default":
-        return {name: value for name, value in settings.items() if name != option}
+        others = {name: value for name, value in settings.items() if name != option}
+        return {"max_new_tokens": MAX_NEW_TOKENS} | others
     try:
         change = {option: read(text)}
     except (ValueError, KeyError, argparse.ArgumentTypeError):

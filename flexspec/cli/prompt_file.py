@@ -51,7 +51,8 @@ def _parse(text: str, name: str, first_line: int = 1) -> object:
 
 
 def _prompt(item: object, place: str) -> object:
-    if not isinstance(item, str | list) or not item:
+    is_ids = isinstance(item, list) and all(isinstance(token, int) for token in item)
+    if not item or not (is_ids or isinstance(item, str)):
         raise PromptError(
             f"{place}: a prompt is some text or a list of token ids, not {item!r:.60}"
         )

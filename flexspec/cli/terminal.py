@@ -21,17 +21,20 @@ def write(stream: TextIO, text: str, end: str = "\n", coloured: bool = False) ->
 
 def echo(pieces: Stream, colour_drafts: bool) -> Stream:
     """Show one prompt's pieces on stdout as they pass, and end the line however they end."""
-    needs_newline = False
+    needs_newline, held = False, ""
     try:
         with closing(pieces):
             for piece in pieces:
                 needs_newline = needs_newline or bool(piece.text or piece.result)
-                if piece.text:
-                    write(sys.stdout, piece.text, "", colour_drafts and piece.from_draft)
+                # A carriage return is harmless only if a line feed follows, so it waits.
+                text = held + piece.text
+                held = "\r" if text.endswith("\r") else ""
+                if text := text.removesuffix(held):
+                    write(sys.stdout, text, "", colour_drafts and piece.from_draft)
                 yield piece
     finally:
         if needs_newline:
-            write(sys.stdout, "")
+            write(sys.stdout, held)
 
 
 def figures(result: Result) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..backends.seam import CHUNK, Extension, Model, Scores
-from ..errors import ModelError
 from .auto import Outcome, Planner
 from .drafters import Draft, Drafter, Timing
 from .request import Request
@@ -112,11 +111,7 @@ class Decoder:
         if tokens:
             request.commit(tokens, tree.side_branch_at(path))
         else:
-            request.error = ModelError(
-                f"{self.target.name} gave logits that are not finite. If it overflows in half "
-                "precision, use dtype 'float32' (on FlexFlow, in a new process). If not, its "
-                "weights are damaged."
-            )
+            request.overflowed = True
         return path, tokens
 
 

@@ -3,6 +3,8 @@ from dataclasses import dataclass
 
 Decode = Callable[[Sequence[int]], str]
 
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
 
 @dataclass(frozen=True)
 class Detokenizer:
@@ -17,13 +19,18 @@ class Detokenizer:
     """Earlier tokens. Decoded without them, a word could lose its leading space."""
     pending: tuple[int, ...] = ()
     unsettled: str = ""
-    """The text of `pending`, whose last character lacks some bytes."""
+    """The end of the text of `pending`, where a character lacks some bytes."""
+    shown: int = 0
+    """The length of the rest of that text."""
 
     def add(self, token: int) -> tuple["Detokenizer", str]:
         """The next state, and the text that can no longer change."""
         pending = (*self.pending, token)
         before, after = self.decode(self.context), self.decode(self.context + pending)
         text = after[len(before) :] if after.startswith(before) else self.decode(pending)
-        if (text or after).endswith("\N{REPLACEMENT CHARACTER}"):
-            return Detokenizer(self.decode, self.context, pending, text), ""
-        return Detokenizer(self.decode, pending if text else self.context + pending), text
+        if (text or after).endswith(_INCOMPLETE):
+            shown = len(text.rstrip(_INCOMPLETE))
+            state = Detokenizer(self.decode, self.context, pending, text[shown:], shown)
+            return state, text[self.shown : shown]
+        context = pending if text else self.context + pending
+        return Detokenizer(self.decode, context), text[self.shown :]

@@ -55,7 +55,7 @@ class Request:
         self.reuses_cache = reuses_cache
         self.cached_tokens = 0
         self.started_at: float | None = None
-        self.error: Exception | None = None
+        self.overflowed = False
         self._stopping = stopping
         self._tokens = np.empty(len(prompt) + stopping.max_new_tokens, np.int32)
         self._tokens[: len(prompt)] = prompt
@@ -84,7 +84,7 @@ class Request:
     @property
     def is_over(self) -> bool:
         count = self.step_count
-        return self.error is not None or bool(count and self._steps[count - 1].finish_reason)
+        return self.overflowed or bool(count and self._steps[count - 1].finish_reason)
 
     def steps(self, first: int = 0) -> list[Step]:
         return self._steps[first : self.step_count]

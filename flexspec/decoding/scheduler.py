@@ -4,6 +4,7 @@ import threading
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
+from ..errors import ModelError, warn_once
 from .decoder import Decoder
 from .request import Request, Step
 
@@ -19,6 +20,8 @@ class _Ticket:
     slot: int | None = None
     read: int = 0
     abandoned: bool = False
+    is_suspect: bool = False
+    """It was in a step that failed, and may be the cause. Only its own caller resumes it."""
 
     @property
     def unread(self) -> int:
@@ -26,7 +29,7 @@ class _Ticket:
 
     @property
     def is_paused(self) -> bool:
-        return self.unread >= MAX_UNREAD_STEPS
+        return self.is_suspect or self.unread >= MAX_UNREAD_STEPS
 
 
 class Scheduler:
@@ -49,7 +52,8 @@ class Scheduler:
                 # Queueing no more than can run keeps memory flat, and lets other calls in.
                 while len(mine) < decoder.max_batch and (arrival := next(waiting, None)):
                     mine.append(_Ticket(*arrival, decoder))
-                    self._tickets[mine[-1]] = None
+                    if not mine[-1].request.is_over:
+                        self._tickets[mine[-1]] = None
                 if not mine:
                     return
                 self._wait_for(mine)
@@ -59,27 +63,46 @@ class Scheduler:
                         yield ticket.index, ticket.request, step
                         if step.finish_reason:
                             mine.remove(ticket)
-                    if ticket.request.error and not ticket.unread and ticket in mine:
-                        raise ticket.request.error
+                    if ticket.request.overflowed and not ticket.unread:
+                        raise ModelError(
+                            f"{decoder.target.name} gave logits that are not finite. If it "
+                            "overflows in half precision, use dtype 'float32' (on FlexFlow, in a "
+                            "new process). If not, its weights are damaged."
+                        )
         finally:
             # No lock: the garbage collector may close a stream in the middle of a step.
             for ticket in mine:
                 ticket.abandoned = True
 
-    def _wait_for(self, tickets: list[_Ticket]) -> None:
+    def _wait_for(self, mine: list[_Ticket]) -> None:
         def has_news() -> bool:
-            return any(ticket.unread or ticket.request.error for ticket in tickets)
+            return any(ticket.unread or ticket.request.overflowed for ticket in mine)
 
         while not has_news():
             with self._lock:
                 if not has_news():
-                    self._step()
+                    self._step_safely(mine)
+
+    def _step_safely(self, mine: list[_Ticket]) -> None:
+        """Ctrl-C or a failed pass is raised in this thread alone. Other calls take up again."""
+        self._recover()  # in case a second Ctrl-C cut the last recovery short
+        for ticket in mine:
+            ticket.is_suspect = False
+        self._was_cut_short = True
+        try:
+            self._step()
+            self._was_cut_short = False
+        finally:
+            self._recover()
+
+    def _recover(self) -> None:
+        if self._was_cut_short:
+            for ticket in list(self._tickets):
+                ticket.is_suspect |= ticket.slot is not None
+                self._evict(ticket)  # its caches may be in any state
+            self._was_cut_short = False
 
     def _step(self) -> None:
-        if self._was_cut_short:  # by Ctrl-C, which may have left the caches in any state
-            for ticket in list(self._tickets):
-                self._evict(ticket)
-        self._was_cut_short = True
         self._retire()
         self._admit()
         batches: dict[Decoder, dict[int, _Ticket]] = {}
@@ -89,12 +112,14 @@ class Scheduler:
         for decoder, batch in batches.items():
             try:
                 decoder.advance({slot: ticket.request for slot, ticket in batch.items()})
-            except Exception as error:
+            except decoder.target.memory_errors:
+                if len(batch) == 1:
+                    raise
+                decoder.max_batch = len(batch) // 2
+                warn_once(f"out of memory, so max_batch is now {decoder.max_batch}")
                 for ticket in batch.values():
-                    ticket.request.error = error
                     self._evict(ticket)
         self._retire()
-        self._was_cut_short = False
 
     def _retire(self) -> None:
         for ticket in list(self._tickets):
@@ -125,14 +150,14 @@ class Scheduler:
 
 
 def _seat(ticket: _Ticket, free: set[int]) -> None:
-    """Prefers the slot that holds most of a chat, and else one that holds no other chat."""
+    """Takes the slot in which the most cached text is reused, less the text that is lost."""
     target, request = ticket.decoder.target, ticket.request
 
-    def preference(slot: int) -> tuple[int, int, int]:
+    def loss(slot: int) -> tuple[int, int]:
         shared = target.shared_prefix(slot, request.text) if request.reuses_cache else 0
-        return -shared, target.committed(slot), slot
+        return target.committed(slot) - 2 * shared, slot
 
-    slot = min(free, key=preference)
+    slot = min(free, key=loss)
     if not request.reuses_cache:
         ticket.decoder.release(slot)
     ticket.slot = slot

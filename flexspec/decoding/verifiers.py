@@ -1,8 +1,8 @@
 """How a request picks the target's tokens, and which drafts suit that way of picking.
 
 A draw is a race: each token gets an exponential time, and the least time over probability wins.
-Unlike a search of the cumulative sum, that does not change with the last bits of the logits, which
-depend on the batch. All random numbers are keyed by the seed and by a position in the output.
+Unlike a search of the cumulative sum, that changes with the rounding of the logits only at a
+near-tie. All random numbers are keyed by the seed and by a position in the output.
 """
 
 from abc import ABC, abstractmethod

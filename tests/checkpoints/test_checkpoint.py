@@ -26,6 +26,22 @@ def test_an_unknown_model_is_named(monkeypatch):
         Checkpoint("flexspec-tests/absent")
 
 
+def test_offline_a_cache_without_the_chat_template_still_generates(tiny, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--me--tiny", "a" * 40
+    snapshot = edited_copy(tiny(), repository / "snapshots" / commit)
+    names = [*(file.name for file in snapshot.iterdir()), "chat_template.jinja"]
+    listing = dict(format_version=1, files={n: dict(size=1, blob_id="b" * 40) for n in names})
+    for name, content in {"refs/main": commit, f"trees/{commit}.json": json.dumps(listing)}.items():
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(content)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    llm = LLM("me/tiny", backend="torch")
+    assert len(llm.generate("Hi", max_new_tokens=2).token_ids) == 2
+    with pytest.raises(ModelError, match="cannot download the files of me/tiny"):
+        llm.chat([{"role": "user", "content": "Hi"}])
+
+
 def test_a_relative_folder_needs_no_network(folder, monkeypatch):
     monkeypatch.delattr("socket.socket")
     monkeypatch.chdir(folder.parent)
@@ -49,7 +65,8 @@ def test_a_damaged_file_is_an_error(folder, name, content):
 
 def test_a_drafter_needs_no_readable_tokenizer(tiny, folder):
     (folder / "tokenizer.json").write_text("damaged")
-    assert LLM(tiny(), folder, backend="torch").generate("a", max_new_tokens=10).stats.tau == 9
+    llm = LLM(tiny(), folder, backend="torch")
+    assert llm.generate("a", mode="tree", max_new_tokens=10).stats.tau == 9
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -127,8 +144,7 @@ def test_special_tokens_are_added_skipped_and_looked_up(folder):
     assert ids == reference.encode(text)
     assert tokenizer.encode(text, False) == reference.encode(text, add_special_tokens=False)
     assert tokenizer.decode([300, *ids, -1, 2**40]) == "<think>Grüße"
-    assert tokenizer.special_id("<s>") == 256
-    assert {tokenizer.special_id(text) for text in ("<think>", "a", "<s> ", "")} == {None}
+    assert tokenizer.special_tokens_in("a<s> <think>") == {"<s>": 256}
 
 
 def test_saved_truncation_and_padding_do_not_change_a_prompt(folder):

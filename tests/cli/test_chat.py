@@ -18,7 +18,7 @@ from tests.support.process import CHECKOUT
 @pytest.fixture
 def chat(chatty, capsys, monkeypatch):
     def run(typed, *arguments):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(os.fsencode(typed)), "utf-8"))
         capsys.readouterr()
         models = ["--model", str(chatty[0]), "--draft", str(chatty[1]), "--backend", "torch"]
         assert main(["chat", *models, "--max-new-tokens", "12", *arguments]) == 0
@@ -74,6 +74,7 @@ def test_mistakes_leave_the_chat_as_it_was(chat, chatty):
         "/thinking maybe": "/thinking off",
         "/temperature nan": "temperature must be",
         "/typo": "there is no command /typo",
+        "caf\udce9": "UTF-8",
         "x" * 300: "does not fit",
     }
     stdout, stderr = chat("\n".join([*mistakes, "Hi"]))
@@ -81,6 +82,10 @@ def test_mistakes_leave_the_chat_as_it_was(chat, chatty):
     errors = [line for line in stderr.splitlines() if line.startswith("flexspec: error")]
     for message, line in zip(mistakes.values(), errors, strict=True):
         assert message in line
+
+
+def test_the_default_length_is_the_chats_own(chat):
+    assert "max_new_tokens 512" in chat("/length default\n/settings").err
 
 
 def test_drafts_can_be_coloured(chat):

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from flexspec import LLM
+from flexspec import LLM, Piece
 from flexspec.cli import main
-from flexspec.cli.terminal import write
+from flexspec.cli.terminal import echo, write
 from tests.support import reference
 from tests.support.models import byte_tokenizer
 
@@ -67,6 +67,14 @@ def test_text_stays_text(terminal, encoding, expected):
     stream.isatty = lambda: terminal
     write(stream, "é\x1b[2J\t")
     assert stream.buffer.getvalue().decode() == expected
+
+
+def test_a_line_ending_that_spans_two_pieces_is_not_escaped(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    stream.isatty = lambda: True
+    monkeypatch.setattr("sys.stdout", stream)
+    list(echo((Piece(text, [0], False) for text in ("a\r", "", "\nb\r", "c\r")), False))
+    assert stream.buffer.getvalue() == b"a\r\nb\\x0dc\\x0d\n"
 
 
 def test_sampling_several_drafters_and_stops_reach_the_model(flexspec, tiny):

@@ -29,6 +29,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding, ne
         ("a.json", b'{"prompt": "a"}', "must hold a list"),
         ("a.json", b"[1, 2]", "item 0: a prompt is some text or a list of token ids, not 1"),
         ("a.jsonl", b'"a"\n\n{"turns": ["b"]}', "line 3: a prompt is"),
+        ("a.jsonl", b'["a", "b"]', "line 1: a prompt is"),
         ("a.jsonl", b'"a"\nb', "line 2: this is not JSON"),
     ],
 )

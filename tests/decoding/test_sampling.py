@@ -186,6 +186,16 @@ def test_a_seed_repeats_a_request_whatever_shares_its_batch(backend, tiny):
     assert outputs["auto"] == outputs["incr"]
 
 
+def test_with_a_seed_in_half_precision_the_clock_does_not_pick_the_tree(backend, tiny):
+    llm = backend.llm(tiny(), draft=tiny(noise=0.08), dtype="float16")
+    options = dict(temperature=0.8, max_new_tokens=32)
+    assert llm.generate(PROMPT, **options).mode == "auto"
+    auto = llm.generate(PROMPT, seed=1, **options)
+    tree = llm.generate(PROMPT, seed=1, mode="tree", sampler="coupled", **options)
+    assert (auto.mode, auto.token_ids) == ("tree", tree.token_ids)
+    assert auto.stats.tokens_per_step == tree.stats.tokens_per_step
+
+
 def test_coupled_tokens_do_not_depend_on_the_tree(backend, tiny):
     llm = backend.llm(tiny(), draft=tiny(noise=0.08))
     options = dict(temperature=1, seed=3, max_new_tokens=48)

@@ -1,14 +1,17 @@
 """Many prompts, many callers, and callers that go away."""
 
+import contextlib
 import gc
 import sys
 import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from flexspec import LLM, ModelError
-from flexspec.backends.seam import CHUNK, Model
+from flexspec.backends.seam import CHUNK
+from flexspec.backends.torch.tree_model import TreeModel
 from tests.support import reference, scenarios
 from tests.support.markov import save_markov
 from tests.support.models import edited_copy
@@ -122,19 +125,56 @@ def test_ctrl_c_anywhere_harms_neither_the_llm_nor_another_caller(backend, tiny,
     assert line > 2000
 
 
-def test_a_failed_pass_is_an_exception_and_the_llm_goes_on(tiny, plain, monkeypatch):
-    llm, keep = LLM(tiny(), tiny(), backend="torch"), Model.keep
+def fail_passes(monkeypatch, when, error):
+    forward = TreeModel._forward
 
-    def failing(model, slot, path):
-        if model.committed(slot) > 12:
-            raise MemoryError("out of memory")
-        keep(model, slot, path)
+    def failing(model, works, *arguments):
+        if when(works):
+            raise error()
+        return forward(model, works, *arguments)
 
+    monkeypatch.setattr(TreeModel, "_forward", failing)
+
+
+def test_a_failed_pass_is_an_exception_in_one_call_only(tiny, plain, monkeypatch):
+    llm = LLM(tiny(), tiny(), backend="torch")
+    bystander = llm.stream(PROMPTS[0], gamma=2, max_new_tokens=80)
+    first = next(bystander)
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "keep", failing)
-        with pytest.raises(MemoryError):
-            llm.generate(PROMPTS, mode="tree")
+        fail_passes(patch, lambda works: works[-1].state.committed > 12, TimeoutError)
+        with pytest.raises(TimeoutError):
+            llm.generate(PROMPTS[1:], mode="tree")
+    assert joined([first, *bystander]) == plain[0]
     assert [each.token_ids for each in llm.generate(PROMPTS, max_new_tokens=80)] == plain
+
+
+def test_a_forgotten_stream_that_always_fails_does_not_spoil_every_later_call(
+    tiny, plain, monkeypatch
+):
+    llm = LLM(tiny(), backend="torch")
+    forgotten = llm.stream(random_tokens(100))
+    next(forgotten)
+    fail_passes(monkeypatch, lambda works: any(w.positions[-1] > 99 for w in works), RuntimeError)
+    with pytest.raises(RuntimeError):
+        llm.generate(PROMPTS[0])
+    assert llm.generate(PROMPTS[0], max_new_tokens=80).token_ids == plain[0]
+    with pytest.raises(RuntimeError):
+        next(forgotten)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(tiny, plain, monkeypatch, caplog):
+    llm = LLM(tiny(), backend="torch")
+    cells = 100
+
+    def is_too_large(works):
+        return sum(work.positions[-1] for work in works) > cells
+
+    fail_passes(monkeypatch, is_too_large, torch.OutOfMemoryError)
+    results = llm.generate(PROMPTS, max_new_tokens=30)
+    assert [each.token_ids for each in results] == [each[:30] for each in plain]
+    assert "max_batch is now 4" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        llm.generate(PROMPTS, max_new_tokens=cells + 1)
 
 
 def test_logits_that_overflow_fail_only_their_own_call(backend, tiny, plain, tmp_path):
@@ -164,13 +204,22 @@ def test_memory_stays_flat_over_thousands_of_requests(tmp_path):
     assert used[1] - used[0] < 2000  # less than one object for each request
 
 
-def test_closing_frees_the_models_even_after_an_abandoned_stream(tiny):
+def test_closing_frees_the_models_at_once_whatever_came_before(tiny, monkeypatch):
     llm = LLM(tiny(), tiny(noise=0.08), backend="torch")
-    llm.generate(PROMPTS[:2], max_new_tokens=2, reuse_cache=True)
-    next(llm.stream(PROMPTS[0]))
-    target = weakref.ref(llm._running.decoder.target)
-    llm.close()
-    assert target() is None
+    target = weakref.ref(llm._models.decoder.target)
+    gc.disable()
+    try:
+        llm.generate(PROMPTS[:2], max_new_tokens=2, reuse_cache=True)
+        llm.generate(PROMPTS, max_new_tokens=0)
+        assert not llm._models.scheduler._tickets
+        fail_passes(monkeypatch, lambda works: works[0].state.committed > 12, RuntimeError)
+        with contextlib.suppress(RuntimeError):
+            llm.generate(PROMPTS[7])
+        next(llm.stream(PROMPTS[0]))
+        llm.close()
+        assert target() is None
+    finally:
+        gc.enable()
 
 
 def test_a_later_call_may_ask_for_another_batch_size(backend, tiny, plain):

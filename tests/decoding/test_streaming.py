@@ -85,6 +85,17 @@ def test_token_by_token_equals_decoding_at_once(make):
     check()
 
 
+def test_a_token_can_finish_one_character_and_start_the_next():
+    data = "一二三".encode()
+    pieces = [data[:1], data[1:4], data[4:7], data[7:]]
+    state = Detokenizer(lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), ())
+    texts = []
+    for token in range(4):
+        state, text = state.add(token)
+        texts.append(text)
+    assert texts == ["", "一", "二", "三"]
+
+
 def test_stop_strings_end_the_output_where_plain_decoding_would(backend, tmp_path):
     model, prompt = recital(tmp_path, "abcdefghij世界")
     llm = backend.llm(model, draft=model)
@@ -117,6 +128,8 @@ def test_a_stop_string_inside_a_token_or_naming_a_special_one(tmp_path):
     inside, special = (llm.generate(prompt, gamma=4, stop=each) for each in (".", "<|end|>"))
     assert (inside.text, inside.token_ids) == ("xone", text[:2])
     assert (special.text, special.token_ids) == ("xone. twoy", text[:4])
+    with pytest.raises(OptionError, match="give that token alone"):
+        llm.generate(prompt, stop="<|end|>z")
 
 
 def test_mistakes_are_raised_by_the_call_and_not_by_the_first_piece(tiny, tmp_path):

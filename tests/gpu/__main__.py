@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 
 from wheels import source
 from wheels.errors import BuildError
@@ -51,8 +52,13 @@ def build(_options):
 
 
 def test(options):
-    selected = ["tests/backends", "tests/test_llm.py", "-m", "not emulated and not network"]
-    python("-m", "pytest", "--gpu", "-q", *selected, "-k", options.only)
+    selected = ["tests/backends", "tests/test_llm.py", "tests/test_chat.py"]
+    selected += [f"tests/decoding/test_{name}.py" for name in ("greedy", "drafters", "scheduler")]
+    if not find_spec("bitsandbytes"):
+        print("bitsandbytes is not installed, so quantised checkpoints are not tested")
+        selected += ["--ignore", "tests/backends/torch/test_quantization.py"]
+    kinds = ["-m", "not emulated and not network", "-k", options.only]
+    python("-m", "pytest", "--gpu", "-q", *selected, *kinds)
 
 
 def timings(options):

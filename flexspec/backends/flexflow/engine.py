@@ -55,7 +55,8 @@ def load(job: Job) -> Loaded:
                 _residents_for(job, engine), job.checkpoints, weights, strict=True
             )
         ]
-    return Loaded(models, job.max_length or models[0].max_length, engine.limits.slots, engine)
+    max_length = job.max_length or models[0].max_length
+    return Loaded(models, max_length, engine.limits.slots, engine.dtype == "float16", engine)
 
 
 def _dtype_of(job: Job) -> str:

@@ -38,7 +38,8 @@ def load(job: Job) -> Loaded:
         if weights not in networks:
             networks[weights] = load_network(checkpoint, config, dtype, device, quantization)
         models.append(_model(checkpoint.name, networks[weights], config, slots))
-    return Loaded(models, job.max_length or limit, slots)
+    target = next(iter(networks.values()))
+    return Loaded(models, job.max_length or limit, slots, target.dtype != torch.float32)
 
 
 def _model(name: str, network: Network, config: Any, slots: int) -> Model:

@@ -12,6 +12,7 @@ from .readers import Reader
 
 class PathModel(Model):
     pays_for_each_leaf = True
+    memory_errors = (torch.OutOfMemoryError,)
 
     def __init__(
         self,

@@ -9,6 +9,8 @@ from .network import Network, to_scores
 
 
 class TreeModel(Model):
+    memory_errors = (torch.OutOfMemoryError,)
+
     def __init__(
         self, name: str, network: Network, max_length: int, slots: int, windows: Windows
     ) -> None:
