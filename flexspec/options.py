@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from itertools import accumulate
 from numbers import Integral
 from operator import mul
@@ -136,20 +136,21 @@ class DecodeOptions:
             return Speculation("incr", (), "naive")
         if not drafters:
             raise OptionError(f"mode {self.mode!r} needs a drafter: give draft, or use mode 'incr'")
+        if self.mode == "auto" and self.seed is not None and self.sampler == "multistep":
+            raise OptionError(
+                "with a seed, sampler 'multistep' needs mode 'sequence' or 'tree': its tokens "
+                "depend on the tree, which mode 'auto' picks by the clock"
+            )
+        sampler = "multistep" if self.sampler == "auto" else self.sampler
+        if self.mode == "auto" and self.seed is None:
+            return Speculation("auto", None, sampler)
+        if self.mode == "auto" and not is_half_precision:
+            return Speculation("auto", None, "coupled" if self.sampler == "auto" else sampler)
         if self.mode == "auto":
-            if self.sampler == "multistep":
-                raise OptionError(
-                    "sampler 'multistep' needs mode 'sequence' or 'tree': its tokens depend on the "
-                    "tree, which mode 'auto' picks by the clock"
-                )
-            sampler = "coupled" if self.sampler == "auto" else self.sampler
-            if self.seed is None or not is_half_precision:
-                return Speculation("auto", None, sampler)
             warn_once(
                 "with a seed in half precision, mode 'auto' keeps to the default tree, because "
                 "another tree could round a near-tie the other way"
             )
-            return replace(self, mode="tree", sampler=sampler).speculation(drafters)
         chain = (1,) * (self.gamma or DEFAULT_GAMMA)
         widths = chain if self.mode == "sequence" else self.tree or DEFAULT_TREE
         if (drafts := drafters * sum(accumulate(widths, mul))) >= MAX_TREE_NODES:
@@ -157,9 +158,7 @@ class DecodeOptions:
                 f"{drafters} drafters would make up to {drafts} drafts a step, and the limit is "
                 f"{MAX_TREE_NODES - 1}: use a smaller {'gamma' if self.gamma else 'tree'}"
             )
-        return Speculation(
-            self.mode, widths, "multistep" if self.sampler == "auto" else self.sampler
-        )
+        return Speculation("tree" if self.mode == "auto" else self.mode, widths, sampler)
 
 
 @dataclass

@@ -32,7 +32,7 @@ from flexspec.options import DecodeOptions, LoadOptions, parse
         (dict(top_k=-1), "top_k takes whole numbers from 0"),
         (dict(seed=-1), "seed takes whole numbers from 0"),
         (dict(sampler="beam"), "sampler must be one of auto, multistep, coupled, naive"),
-        (dict(draft="ngram", sampler="multistep"), "needs mode 'sequence' or 'tree'"),
+        (dict(draft="ngram", sampler="multistep", seed=0), "needs mode 'sequence' or 'tree'"),
         *((dict(stop=bad), "stop must be text") for bad in ("", ["a", ""], [1], b"a")),
         (dict(do_sample=True), "did you mean 'temperature'"),
         (dict(thinking=True), r"thinking is an option of LLM\.chat"),
@@ -68,6 +68,20 @@ def test_dtype_spellings(spelling):
 
 def test_the_default_tree_is_the_papers():
     assert DecodeOptions(mode="tree").speculation(1).widths == (1, 1, 3, 1, 1, 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("seed", "is_half_precision", "expected"),
+    [
+        (None, False, ("auto", "multistep")),
+        (None, True, ("auto", "multistep")),
+        (0, False, ("auto", "coupled")),
+        (0, True, ("tree", "multistep")),
+    ],
+)
+def test_auto_samples_in_the_best_way_that_a_seed_allows(seed, is_half_precision, expected):
+    speculation = DecodeOptions(temperature=1, seed=seed).speculation(1, is_half_precision)
+    assert (speculation.mode, speculation.sampler) == expected
 
 
 def test_top_p_without_a_temperature_is_not_silently_greedy(caplog):

@@ -24,6 +24,8 @@ class Verifier(ABC):
 
     target_needs_logits = False
     drafter_needs_logits = False
+    heeds_drafts = False
+    """The token that it picks depends on what was drafted."""
 
     def __init__(self, vocab: int) -> None:
         self._vocab = vocab
@@ -119,6 +121,7 @@ class MultiStep(Naive):
     """SpecInfer's sampling: tries each draft against what earlier rejections left of the target."""
 
     drafter_needs_logits = True
+    heeds_drafts = True
 
     def propose(
         self, scores: Scores, row: int, count: int, position: int, origin: Origin

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from flexspec import LLM
-from flexspec.decoding import Distribution, verifiers
+from flexspec.decoding import Distribution, Shape, verifiers
+from flexspec.decoding.auto import Planner
 from flexspec.decoding.tree import Proposal
 from flexspec.options import MODES
 from tests.support import reference, scenarios
@@ -186,12 +187,48 @@ def test_a_seed_repeats_a_request_whatever_shares_its_batch(backend, tiny):
     assert outputs["auto"] == outputs["incr"]
 
 
+@pytest.fixture
+def erratic_planner(monkeypatch):
+    """It changes each drafter's tree at every step, and often leaves a drafter out."""
+    luck = np.random.default_rng(0)
+
+    def shape():
+        widths = luck.integers(1, 4, size=luck.integers(1, 4))
+        return Shape.from_widths(widths) if luck.random() < 0.3 else None
+
+    def shapes(planner, requests, batch):
+        return {slot: [shape(), shape(), shape()] for slot in requests}
+
+    monkeypatch.setattr(Planner, "shapes", shapes)
+
+
+@pytest.mark.usefixtures("erratic_planner")
+def test_multistep_sampling_stays_exact_while_auto_changes_the_tree(pair, monkeypatch):
+    # This is what runs without a seed, but the test needs one.
+    monkeypatch.setitem(verifiers.SAMPLERS, "coupled", verifiers.MultiStep)
+    llm = LLM(pair[0], [pair[1], "ngram", pair[0]], backend="torch", max_batch=64)
+    p_value, tau = fit(llm, pair[0], dict(mode="auto"))
+    assert p_value > LEVEL
+    assert tau > 1.2
+
+
+@pytest.mark.usefixtures("erratic_planner")
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_whatever_auto_plans_a_seed_gives_the_tokens_of_plain_decoding(tiny, temperature):
+    llm = LLM(tiny(), [tiny(noise=0.08), "ngram", tiny(seed=1)], backend="torch")
+    prompts, options = [PROMPT] * 3, dict(temperature=temperature, seed=3, max_new_tokens=64)
+    autos, plains = (llm.generate(prompts, mode=mode, **options) for mode in ("auto", "incr"))
+    assert [each.token_ids for each in autos] == [each.token_ids for each in plains]
+    assert temperature or autos[0].token_ids == reference.greedy(tiny(), PROMPT, 64)
+    assert min(each.stats.tau for each in autos) > 1.2
+
+
 def test_with_a_seed_in_half_precision_the_clock_does_not_pick_the_tree(backend, tiny):
     llm = backend.llm(tiny(), draft=tiny(noise=0.08), dtype="float16")
     options = dict(temperature=0.8, max_new_tokens=32)
     assert llm.generate(PROMPT, **options).mode == "auto"
     auto = llm.generate(PROMPT, seed=1, **options)
-    tree = llm.generate(PROMPT, seed=1, mode="tree", sampler="coupled", **options)
+    tree = llm.generate(PROMPT, seed=1, mode="tree", **options)
     assert (auto.mode, auto.token_ids) == ("tree", tree.token_ids)
     assert auto.stats.tokens_per_step == tree.stats.tokens_per_step
 

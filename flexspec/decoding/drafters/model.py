@@ -89,7 +89,8 @@ class ModelDrafter(Drafter):
             held += CHUNK
         unseen = len(text) - held
         earlier = min(unseen - 1, draft.request.generated, _HINDSIGHT_ROWS[-1])
-        if not draft.is_measured or earlier not in _HINDSIGHT_ROWS:
+        can_tell = draft.is_measured and not draft.request.verifier.heeds_drafts
+        if not can_tell or earlier not in _HINDSIGHT_ROWS:
             earlier = 0
         return Extension(draft.slot, text[held:], rows=range(unseen - 1 - earlier, unseen))
 
@@ -117,9 +118,10 @@ def _expand(growth: _Growth, scores: Scores, depth: int) -> None:
     draft, level, growth.level = growth.draft, growth.level, []
     request = draft.request
     for row, (place, node) in enumerate(level, start=len(scores.ids) - len(level)):
-        choices = request.verifier.propose(
-            scores, row, draft.wanted(place), request.generated + depth, (draft.drafter, place)
-        )
+        # Where shapes vary, a place can come back to the same position at another depth.
+        origin = (draft.drafter, place, depth) if draft.is_measured else (draft.drafter, place)
+        position = request.generated + depth
+        choices = request.verifier.propose(scores, row, draft.wanted(place), position, origin)
         growth.level += draft.add(place, node, choices)
 
 
