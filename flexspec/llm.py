@@ -1,6 +1,5 @@
 """`LLM` and `generate`: check the options, pick a backend, and wire the rest together."""
 
-import copy
 import threading
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from contextlib import closing
@@ -176,7 +175,8 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
     prompts.split(prompt)
 
     global _kept
-    key = (copy.deepcopy(settings), [fingerprint(name) for name in settings.checkpoints])
+    # As text, because any two of transformers' quantisation configs of one class compare equal.
+    key = (repr(settings), [fingerprint(name) for name in settings.checkpoints])
     with _kept_lock:
         if _kept is None or _kept[0] != key:
             _kept = None  # frees the old models first

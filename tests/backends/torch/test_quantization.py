@@ -7,6 +7,7 @@ import transformers
 from numpy.testing import assert_allclose
 from transformers import BitsAndBytesConfig
 
+import flexspec
 from flexspec import LLM, BackendError, ModelError, OptionError
 from flexspec.backends.seam import Extension
 from tests.support import reference
@@ -66,6 +67,16 @@ def test_quantising_at_load_applies_to_the_target_only(tiny, quantised, method, 
     assert_allclose(prompt_logits(target), reference.logits(quantised / method, PROMPT), atol=1e-3)
     assert_allclose(prompt_logits(drafter), reference.logits(tiny(), PROMPT), atol=1e-3)
     assert option == form(**BITSANDBYTES[method])
+
+
+@pytest.mark.parametrize("form", [dict, BitsAndBytesConfig])
+def test_generate_loads_again_for_another_quantisation(tiny, quantised, form):
+    outputs = []
+    for method in ("fp4", "int8"):
+        loading = dict(backend="torch", quantization_config=form(**BITSANDBYTES[method]))
+        outputs.append(flexspec.generate(PROMPT, tiny(), max_new_tokens=12, **loading).token_ids)
+        assert outputs[-1] == reference.greedy(quantised / method, PROMPT, 12)
+    assert outputs[0] != outputs[1]
 
 
 def test_int8_with_outliers_stays_near_plain_decoding(tiny, tmp_path, caplog):
