@@ -31,7 +31,6 @@ class LLM:
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
         settings = parse(LoadOptions, {"model": model, "draft": draft, **options})
         job = _job(settings)
-        self._checkpoint = job.checkpoints[0]
         self.backend: str = backends.choose(settings.backend, job)
         loaded = backends.load(self.backend, job)
         self.max_length: int = loaded.max_length
@@ -51,7 +50,7 @@ class LLM:
             scheduler = _shared_schedulers.setdefault(loaded.shared_through, scheduler)
         decoder = Decoder(target, drafters, self.max_batch)
         self._models: Models | None = Models(
-            self._checkpoint, self.backend, loaded, decoder, scheduler
+            job.checkpoints[0], self.backend, loaded, decoder, scheduler
         )
 
     @overload
@@ -87,35 +86,28 @@ class LLM:
         return self._stream_chat(messages, options)[0]
 
     def _stream(self, prompt: object, options: dict[str, Any]) -> tuple[Stream, bool]:
+        models = self._open_models()
         settings = parse(DecodeOptions, options)
         given, several = prompts.split(prompt)
-        return self._start(given, several, "prompt", settings), several
+        return _start(models, given, several, "prompt", settings), several
 
     def _stream_chat(self, messages: object, options: dict[str, Any]) -> tuple[Stream, bool]:
+        models = self._open_models()
         settings = parse(ChatOptions, options)
         conversations, several = prompts.split_conversations(messages)
         given = [
             prompts.apply_template(
-                each, self._checkpoint, settings.thinking, settings.template_options
+                each, models.target, settings.thinking, settings.template_options
             )
             for each in conversations
         ]
-        return self._start(given, several, "conversation", settings), several
+        return _start(models, given, several, "conversation", settings), several
 
-    def _start(
-        self, given: Sequence[Prompt], several: bool, kind: str, settings: DecodeOptions
-    ) -> Stream:
-        """Checks every prompt before any of them runs."""
-        models, target = self._models, self._checkpoint
+    def _open_models(self) -> Models:
+        models = self._models
         if models is None:
             raise FlexSpecError("this LLM is closed: make a new one")
-        call = Call(settings, models)
-        vocab = models.decoder.target.vocab_size
-        encoded = [
-            prompts.encode(each, prompts.name(i, several, kind), target, vocab, self.max_length)
-            for i, each in enumerate(given)
-        ]
-        return call.pieces(encoded)
+        return models
 
     def close(self) -> None:
         """Let go of the models, once open streams end. The FlexFlow engine keeps its own."""
@@ -147,6 +139,19 @@ def _job(settings: LoadOptions) -> backends.Job:
         settings.max_batch,
         settings.quantization_config,
     )
+
+
+def _start(
+    models: Models, given: Sequence[Prompt], several: bool, kind: str, settings: DecodeOptions
+) -> Stream:
+    """Checks every prompt before any of them runs."""
+    call = Call(settings, models)
+    vocab, max_length = models.decoder.target.vocab_size, models.loaded.max_length
+    encoded = [
+        prompts.encode(each, prompts.name(i, several, kind), models.target, vocab, max_length)
+        for i, each in enumerate(given)
+    ]
+    return call.pieces(encoded)
 
 
 def _collect(pieces: Stream, several: bool) -> Result | list[Result]:

@@ -136,17 +136,17 @@ class DecodeOptions:
             return Speculation("incr", (), "naive")
         if not drafters:
             raise OptionError(f"mode {self.mode!r} needs a drafter: give draft, or use mode 'incr'")
-        if self.mode == "auto" and self.seed is not None and self.sampler == "multistep":
-            raise OptionError(
-                "with a seed, sampler 'multistep' needs mode 'sequence' or 'tree': its tokens "
-                "depend on the tree, which mode 'auto' picks by the clock"
-            )
         sampler = "multistep" if self.sampler == "auto" else self.sampler
-        if self.mode == "auto" and self.seed is None:
-            return Speculation("auto", None, sampler)
-        if self.mode == "auto" and not is_half_precision:
-            return Speculation("auto", None, "coupled" if self.sampler == "auto" else sampler)
         if self.mode == "auto":
+            if self.seed is None:
+                return Speculation("auto", None, sampler)
+            if self.sampler == "multistep":
+                raise OptionError(
+                    "with a seed, sampler 'multistep' needs mode 'sequence' or 'tree': its tokens "
+                    "depend on the tree, which mode 'auto' picks by the clock"
+                )
+            if not is_half_precision:
+                return Speculation("auto", None, "coupled" if self.sampler == "auto" else sampler)
             warn_once(
                 "with a seed in half precision, mode 'auto' keeps to the default tree, because "
                 "another tree could round a near-tie the other way"

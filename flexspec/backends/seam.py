@@ -134,9 +134,7 @@ class Model(ABC):
 
     def shared_prefix(self, slot: int, text: Integers) -> int:
         """How much of the start of `text` the slot has committed."""
-        held = self._state(slot).text[: len(text)]
-        differences = np.flatnonzero(held != text[: len(held)])
-        return int(differences[0]) if len(differences) else len(held)
+        return shared_length(self._state(slot).text, text)
 
     def rewind(self, slot: int, text: Integers) -> int:
         """Drop all that is not a start of `text`, and return how many tokens are left."""
@@ -178,6 +176,13 @@ class Model(ABC):
         if state.committed + state.depths.max() >= self.max_length:
             raise ValueError(f"{self.name} has only {self.max_length} positions")
         return Work(extension.slot, state, tokens, np.asarray(asked, np.int32))
+
+
+def shared_length(first: Integers, second: Integers) -> int:
+    """How many tokens two texts have in common at their start."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def _grow(state: SlotState, tokens: Integers, parents: Sequence[int] | None) -> SlotState:

@@ -74,11 +74,12 @@ class Decoder:
         drafts: dict[int, list[Draft]] = {slot: [] for slot in batch}
         drafting = []
         for index, drafter in enumerate(self.drafters):
+            own = []
             for slot, request in batch.items():
                 shape: Shape | None = request.shape or shapes[slot][index]
                 if shape and (shape.children[0] or request.shape is None):
-                    drafts[slot].append(Draft(request, slot, trees[slot], shape, index))
-            own = [draft for each in drafts.values() for draft in each if draft.drafter == index]
+                    own.append(Draft(request, slot, trees[slot], shape, index))
+                    drafts[slot].append(own[-1])
             drafting.append(drafter.grow(own))
 
         started = time.perf_counter()

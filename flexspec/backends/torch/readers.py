@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..seam import Integers
+from ..seam import Integers, shared_length
 from .cache import Cells, PassCache, Span
 from .network import Network
 
@@ -26,7 +26,7 @@ class TruncatingReader:
         self._text: Integers = np.empty(0, np.int32)
 
     def read(self, text: Integers, committed: int, positions: Integers) -> torch.Tensor:
-        start = _shared_length(self._text, _before(text, positions))
+        start = shared_length(self._text, _before(text, positions))
         self._text = text[:start]
         cache = PassCache([Span(self._cells, start, len(text))])
         logits, _ = _run(self._network, text, start, positions, cache)
@@ -40,7 +40,7 @@ class _Snapshot:
     cache: Any = None
 
     def starts(self, text: Integers) -> bool:
-        return _shared_length(self.text, text) == len(self.text)
+        return shared_length(self.text, text) == len(self.text)
 
 
 class CopyingReader:
@@ -83,9 +83,3 @@ def _run(
 def _before(text: Integers, positions: Integers) -> Integers:
     """The part that need not be read again. A pass takes at least one token."""
     return text[: positions[0] if len(positions) else -1]
-
-
-def _shared_length(first: Integers, second: Integers) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

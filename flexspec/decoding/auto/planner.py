@@ -101,9 +101,8 @@ class Planner:
             seconds = time.perf_counter() - self._chosen_at
             self._ledger.drafted(tokens, seconds / self._choice.plain_seconds)
         news = [self._verifying.record(verifying, self._step)]
-        for curve, timings in zip(self._drafting, drafting, strict=True):
-            news += [curve.record(timing, self._step) for timing in timings]
         for index, timings in enumerate(drafting):
+            news += [self._drafting[index].record(timing, self._step) for timing in timings]
             if timings and timings[0].rows >= _LONG_BACKLOG:
                 self._reading_seconds[index] = timings[0].seconds / timings[0].rows
         for acceptance in self._acceptance:
