@@ -23,9 +23,10 @@ _shared_schedulers: dict[Hashable, Scheduler] = {}
 class LLM:
     """A target model and its drafters, loaded once. Threads may share it.
 
-    `model` is a Hugging Face id or a folder. `draft` is the same, or "ngram", or a list of those.
-    The other options are `backend`, `dtype`, `device`, `max_length`, `max_batch` and
-    `quantization_config`; docs/usage.md describes them.
+    `model` is a Hugging Face id, an id in a FlexFlow cache, or a folder. `draft` is the same, or
+    "ngram", or a list of those. The other options are `backend`, `dtype`, `device`, `max_length`,
+    `max_batch`, `quantization_config`, `cache_folder`, `offload`, `isolate`, `max_gpu_memory` and
+    `max_host_memory`; docs/usage.md describes them.
     """
 
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
@@ -121,9 +122,9 @@ class LLM:
 
 
 def _job(settings: LoadOptions) -> backends.Job:
-    target = Checkpoint(settings.model)
+    target = Checkpoint(settings.model, settings.cache_folder)
     _ = target.tokenizer  # a damaged one should not cost a load
-    drafters = [Checkpoint(name) for name in settings.checkpoints[1:]]
+    drafters = [Checkpoint(name, settings.cache_folder) for name in settings.checkpoints[1:]]
     for drafter in drafters:
         require_same_tokens(target, drafter)
     if settings.max_length and target.context and settings.max_length > target.context:
@@ -138,6 +139,10 @@ def _job(settings: LoadOptions) -> backends.Job:
         settings.max_length,
         settings.max_batch,
         settings.quantization_config,
+        settings.offload,
+        settings.max_gpu_memory,
+        settings.max_host_memory,
+        settings.isolate,
     )
 
 
@@ -181,7 +186,10 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
 
     global _kept
     # As text, because any two of transformers' quantisation configs of one class compare equal.
-    key = (repr(settings), [fingerprint(name) for name in settings.checkpoints])
+    key = (
+        repr(settings),
+        [fingerprint(name, settings.cache_folder) for name in settings.checkpoints],
+    )
     with _kept_lock:
         if _kept is None or _kept[0] != key:
             _kept = None  # frees the old models first

@@ -37,6 +37,11 @@ class LoadOptions:
     max_length: int | None = None
     max_batch: int | None = None
     quantization_config: Any = None
+    cache_folder: str | None = None
+    offload: bool = False
+    isolate: bool = False
+    max_gpu_memory: int | None = None
+    max_host_memory: int | None = None
 
     def __post_init__(self) -> None:
         self.model = _model_name("model", self.model)
@@ -51,8 +56,13 @@ class LoadOptions:
             raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.max_length is not None:
             self.max_length = _integer("max_length", self.max_length, least=2)
-        if self.max_batch is not None:
-            self.max_batch = _integer("max_batch", self.max_batch, least=1)
+        for name in ("max_batch", "max_gpu_memory", "max_host_memory"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, _integer(name, value, least=1))
+        _require_switch("offload", self.offload)
+        _require_switch("isolate", self.isolate)
+        if self.cache_folder is not None:
+            self.cache_folder = _path("cache_folder", self.cache_folder, "a folder")
         config = self.quantization_config
         if config is not None and not isinstance(config, dict) and not hasattr(config, "to_dict"):
             raise OptionError(
@@ -211,10 +221,14 @@ def _why_unknown(name: str) -> str:
     return f"unknown option {name!r}; the options are {', '.join(known)}"
 
 
-def _model_name(option: str, value: object) -> str:
+def _path(option: str, value: object, expected: str) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
-        raise OptionError(f"{option} must be one Hugging Face id or folder, not {value!r}")
-    name = str(os.fspath(value))
+        raise OptionError(f"{option} must be {expected}, not {value!r}")
+    return str(os.fspath(value))
+
+
+def _model_name(option: str, value: object) -> str:
+    name = _path(option, value, "one Hugging Face id or folder")
     return f"./{name}" if name == NGRAM and not isinstance(value, str) else name
 
 

@@ -21,6 +21,13 @@ class Job:
     """Requests that run at once. None leaves it to the backend, up to DEFAULT_SLOTS."""
     quantization_config: Any = None
     """For the target: one of transformers' quantisation configs, or its dictionary."""
+    offload: bool = False
+    """Layers of the target that do not fit on the card stay in host memory."""
+    max_gpu_memory: int | None = None
+    """In MiB, for weights and KV caches. A ceiling, not an amount to take."""
+    max_host_memory: int | None = None
+    """In MiB, for offloaded weights. Likewise."""
+    isolate: bool = False
 
     @property
     def gpu_index(self) -> int:

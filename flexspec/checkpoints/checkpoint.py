@@ -7,6 +7,7 @@ from .chat_files import TEMPLATE_FILES, load_chat_template
 from .chat_template import ChatTemplate
 from .files import read_json
 from .locate import download, fingerprint, local_folder
+from .tensors import Tensors
 from .tokenizer import Tokenizer, load_tokenizer
 
 _SMALL_FILES = ["*.json", "merges.txt", "tokenizer.model"]
@@ -24,7 +25,7 @@ _CONTEXT_KEY_OF_FAMILY = {
 class Checkpoint:
     """A model's files. Weights are downloaded only when asked for, so that mistakes are cheap."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cache_folder: str | None = None) -> None:
         self.name = name
         folder = local_folder(name)
         self._on_hub = folder is None
@@ -34,6 +35,18 @@ class Checkpoint:
             raise ModelError(f"{name} has no config.json, so it is not a Hugging Face model")
         self.config = self._read_json("config.json")
         self.eos_token_ids = self._eos_token_ids()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a child process, which opens the files again."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
+    def open_tensors(self) -> Tensors:
+        """The weights under Hugging Face's names, whatever their format."""
+        return Tensors(self.safetensors_files)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

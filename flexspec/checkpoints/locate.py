@@ -37,7 +37,7 @@ def local_folder(name: str) -> Path | None:
     return None
 
 
-def fingerprint(name: str) -> object:
+def fingerprint(name: str, cache_folder: str | None = None) -> object:
     """Changes when `name` comes to mean other files, as when a folder is saved over."""
     folder = local_folder(name)
     if folder is None:

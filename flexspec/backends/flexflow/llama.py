@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...checkpoints import Checkpoint, Tensors
+from ...checkpoints import Checkpoint
 from ...errors import ModelError
 
 Config = Mapping[str, Any]
@@ -116,7 +116,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.shape = shape_of(checkpoint.config)
-        self._tensors = Tensors(checkpoint.safetensors_files)
+        self._tensors = checkpoint.open_tensors()
         self.layers = dict(self._sources(bool(checkpoint.config.get("tie_word_embeddings"))))
         for sources in self.layers.values():
             for source in sources:
