@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import BackendError, FlexSpecError, ModelError, OptionError, PromptError
+from .errors import (
+    BackendError,
+    FlexSpecError,
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    PromptError,
+)
 
 if TYPE_CHECKING:
     from .llm import LLM, generate
@@ -15,6 +22,7 @@ __all__ = [
     "FlexSpecError",
     "ModelError",
     "OptionError",
+    "OutOfMemoryError",
     "Piece",
     "PromptError",
     "Result",

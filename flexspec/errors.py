@@ -22,6 +22,10 @@ class BackendError(FlexSpecError):
     """This machine or this build cannot run the backend."""
 
 
+class OutOfMemoryError(BackendError):
+    """The models do not fit in the memory that is free or allowed."""
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     logging.getLogger("flexspec").warning(f"flexspec: {message}")

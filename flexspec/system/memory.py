@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import BackendError, warn_once
+from ..errors import OutOfMemoryError, warn_once
 
 MIB = 2**20
 # Of the card's free memory. The rest is for the libraries' own needs, and for other programs.
@@ -30,11 +30,11 @@ def require_host_memory(needed_bytes: int, ceiling_mib: int | None) -> None:
     needed = f"the offloaded weights need {amount(needed_bytes)} of host memory"
     remedy = "keep more on the card, or choose a smaller model"
     if ceiling_mib is not None and needed_bytes > ceiling_mib * MIB:
-        raise BackendError(
+        raise OutOfMemoryError(
             f"{needed}, and max_host_memory (-ll:zsize) is {ceiling_mib} MiB. Raise it, {remedy}."
         )
     if needed_bytes > (free := free_host_bytes()):
-        raise BackendError(f"{needed}, and {amount(free)} are free. Free some, {remedy}.")
+        raise OutOfMemoryError(f"{needed}, and {amount(free)} are free. Free some, {remedy}.")
 
 
 def amount(size: int) -> str:

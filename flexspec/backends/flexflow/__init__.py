@@ -1,6 +1,6 @@
 """FlexFlow's kernels, in this process. Native code loads only when a model does."""
 
-from .engine import load
+from .engine import can_hold, load
 from .support import Obstacle, obstacles
 
-__all__ = ["Obstacle", "load", "obstacles"]
+__all__ = ["Obstacle", "can_hold", "load", "obstacles"]

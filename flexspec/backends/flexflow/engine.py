@@ -39,6 +39,7 @@ class Engine:
     max_length: int
     limits: Limits
     residents: list[Resident]
+    process: int
 
 
 _engine: Engine | None = None
@@ -57,6 +58,17 @@ def load(job: Job) -> Loaded:
         ]
     max_length = job.max_length or models[0].max_length
     return Loaded(models, max_length, engine.limits.slots, engine.dtype == "float16", engine)
+
+
+def can_hold(job: Job) -> bool:
+    """Whether `load` can serve the job in this process."""
+    if _engine is None:
+        return True
+    try:
+        _residents_for(job, _engine)
+    except BackendError:
+        return False
+    return _engine.process == os.getpid()
 
 
 def _dtype_of(job: Job) -> str:
@@ -84,7 +96,7 @@ def _start(job: Job, shapes: list[Shape]) -> Engine:
     # A forked child has none of Legion's threads to wait for.
     atexit.register(lambda: native.stop() if os.getpid() == process else None)
     # Recorded first, because Ctrl-C during the start is raised only after it.
-    _engine = Engine(job.gpu_index, dtype, max_length, limits, residents)
+    _engine = Engine(job.gpu_index, dtype, max_length, limits, residents, process)
     native.start(gpu=job.gpu_index, pool_mib=pool_mib, **asdict(limits))
     return _engine
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...errors import BackendError
+from ...errors import BackendError, OutOfMemoryError
 from .llama import Shape
 
 MIB = 2**20
@@ -68,7 +68,7 @@ def plan_pool_mib(shapes: Sequence[Shape], limits: Limits, dtype: str, free_byte
         remedies += ["lower max_length", "free the GPU of other work"]
         remedies += ["use dtype 'float16'"] if dtype != "float16" else []
         remedies += ["drop a drafter"] if len(shapes) > 1 else []
-        raise BackendError(
+        raise OutOfMemoryError(
             f"not enough GPU memory: {needed // MIB} MiB needed, {free_bytes // MIB} MiB free. "
             f"You can {', '.join(remedies)}, or choose a smaller model."
         )
