@@ -122,9 +122,11 @@ class LLM:
 
 
 def _job(settings: LoadOptions) -> backends.Job:
-    target = Checkpoint(settings.model, settings.cache_folder)
+    target = Checkpoint(settings.model, settings.cache_folder, settings.dtype)
     _ = target.tokenizer  # a damaged one should not cost a load
-    drafters = [Checkpoint(name, settings.cache_folder) for name in settings.checkpoints[1:]]
+    drafters = [
+        Checkpoint(name, settings.cache_folder, settings.dtype) for name in settings.checkpoints[1:]
+    ]
     for drafter in drafters:
         require_same_tokens(target, drafter)
     if settings.max_length and target.context and settings.max_length > target.context:

@@ -5,12 +5,14 @@ from .chat_template import ChatTemplate
 from .checkpoint import Checkpoint
 from .locate import fingerprint
 from .messages import check_messages
-from .tensors import Tensors
+from .tensors import MappedTensors, Stored, Tensors
 from .tokenizer import Tokenizer
 
 __all__ = [
     "ChatTemplate",
     "Checkpoint",
+    "MappedTensors",
+    "Stored",
     "Tensors",
     "Tokenizer",
     "check_messages",

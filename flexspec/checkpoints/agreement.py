@@ -3,15 +3,12 @@
 Only the target's tokenizer encodes and decodes, so merges, normalizers and templates may differ.
 """
 
-import logging
 import re
 from pathlib import Path
 
-from ..errors import ModelError
+from ..errors import ModelError, warn_once
 from .checkpoint import Checkpoint
 from .tokenizer import Tokenizer, load_tokenizer, vocabulary_file
-
-_log = logging.getLogger("flexspec")
 
 # Spare entries, such as <unused7> and [control_12], which a fine-tune is free to rename.
 _RESERVED = re.compile(r"[<\[]\|?(unused|reserved|control|special)\w*\d\|?[>\]]", re.IGNORECASE)
@@ -20,21 +17,21 @@ _ASCII_BYTES = {f"<0x{code:02X}>": chr(code) for code in range(128)}
 
 
 def require_same_tokens(target: Checkpoint, drafter: Checkpoint) -> None:
-    file = vocabulary_file(drafter.folder)
-    if file is None or _identical(file, target.folder / file.name) or target.tokenizer is None:
+    file = vocabulary_file(drafter.tokenizer_folder)
+    if file is None or _identical(file, target.tokenizer_folder / file.name):
+        return
+    if target.tokenizer is None:
         return
     try:
         # Not drafter.tokenizer, which would stay in memory.
-        theirs, cause = load_tokenizer(drafter.folder), f"reading {file.name} needs transformers"
+        theirs = load_tokenizer(drafter.tokenizer_folder, drafter.config)
+        cause = f"reading {file.name} needs transformers"
     except ModelError as error:
         theirs, cause = None, str(error)
     if theirs is None:
-        _log.warning(
-            "cannot check that the drafter %s has the tokens of %s: %s. The output is unaffected, "
-            "but a drafter with other tokens gives no speed-up.",
-            drafter.name,
-            target.name,
-            cause,
+        warn_once(
+            f"cannot check that the drafter {drafter.name} has the tokens of {target.name}: "
+            f"{cause}. The output is unaffected, but a drafter with other tokens gives no speed-up."
         )
     elif (token := _disagreement(target.tokenizer, theirs)) is not None:
         raise ModelError(

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import ModelError
 from .chat_template import ChatTemplate
-from .files import read_json, read_text
+from .files import optional_json, read_text
+from .old_tokenizers import tokenizer_settings
 
 TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -18,14 +19,14 @@ _CLASSES_WITHOUT_DEFAULTS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 def load_chat_template(
     folder: Path, model: str, token_in_config: Callable[[str], str | None]
 ) -> ChatTemplate:
-    settings = _optional_json(folder / "tokenizer_config.json", model)
+    settings = optional_json(folder / "tokenizer_config.json", model)
     sources = _sources(folder, model, settings)
     if not sources:
         raise ModelError(
             f"{model} has no chat template: give it plain text with generate, or use an instruct "
             "model"
         )
-    tokens = _special_tokens(folder, model, settings)
+    tokens = _special_tokens(tokenizer_settings(folder, model))
     if settings.get("tokenizer_class") not in _CLASSES_WITHOUT_DEFAULTS:
         # Older files, such as GPT-2's, leave these to the defaults of a class in transformers.
         for name in {"bos_token", "eos_token"} - tokens.keys():
@@ -40,7 +41,7 @@ def _sources(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, st
     found: Any = (
         {name: read_text(file, model) for name, file in files.items() if file.is_file()}
         or settings.get("chat_template")
-        or _optional_json(folder / "chat_template.json", model).get("chat_template")
+        or optional_json(folder / "chat_template.json", model).get("chat_template")
         or {}
     )
     if isinstance(found, str):
@@ -55,10 +56,7 @@ def _sources(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, st
     return {name: text for name, text in found.items() if text.strip()}
 
 
-def _special_tokens(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, Any]:
-    # As in transformers, the older file counts only beside a config of the older kind.
-    if "added_tokens_decoder" not in settings:
-        settings = settings | _optional_json(folder / "special_tokens_map.json", model)
+def _special_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     tokens = {name: token for name, token in settings.items() if name.endswith("_token")}
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         tokens |= extra
@@ -66,7 +64,3 @@ def _special_tokens(folder: Path, model: str, settings: dict[str, Any]) -> dict[
         name: token.get("content") if isinstance(token, dict) else token
         for name, token in tokens.items()
     }
-
-
-def _optional_json(file: Path, model: str) -> dict[str, Any]:
-    return read_json(file, model) if file.is_file() else {}

@@ -12,16 +12,20 @@ def read_text(file: Path, model: str) -> str:
         content = file.read_bytes()
         return content.decode(json.detect_encoding(content))
     except OSError as error:
-        raise ModelError(f"{model}: cannot read {file.name}: {error}") from error
+        raise ModelError(f"{model}: cannot read {file}: {error}") from error
     except UnicodeError as error:
-        raise ModelError(f"{model}: cannot read {file.name}: {error}. Save it as UTF-8.") from error
+        raise ModelError(f"{model}: cannot read {file}: {error}. Save it as UTF-8.") from error
 
 
 def read_json(file: Path, model: str) -> dict[str, Any]:
     try:
         content = json.loads(read_text(file, model))
     except ValueError as error:
-        raise ModelError(f"{model}: cannot read {file.name}: {error}") from error
+        raise ModelError(f"{model}: cannot read {file}: {error}") from error
     if not isinstance(content, dict):
-        raise ModelError(f"{model}: {file.name} does not hold a JSON object")
+        raise ModelError(f"{model}: {file} does not hold a JSON object")
     return content
+
+
+def optional_json(file: Path, model: str) -> dict[str, Any]:
+    return read_json(file, model) if file.is_file() else {}

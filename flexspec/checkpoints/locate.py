@@ -1,9 +1,12 @@
-"""A model's name is a folder, or else an id on the Hugging Face hub."""
+"""A model's name is a folder, or else an id in the FlexFlow cache, or else one on the hub."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import ModelError
+from ..errors import ModelError, warn_once
+from .flexflow_cache import Cache, Entry
+from .flexflow_layout import FAMILIES
 
 _MODEL_FILES = (
     "config.json",
@@ -11,6 +14,7 @@ _MODEL_FILES = (
     "tokenizer.*",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "chat_template.*",
@@ -23,7 +27,7 @@ _IN_SUBFOLDERS = ["*/*.json", "*/*.bin"]
 
 
 def local_folder(name: str) -> Path | None:
-    """The folder that `name` means, or None if it is a hub id."""
+    """The folder that `name` means, or None if it is an id."""
     try:
         path = Path(name).expanduser()
         if path.is_dir():
@@ -37,25 +41,55 @@ def local_folder(name: str) -> Path | None:
     return None
 
 
+def cache_entry(name: str, cache: Cache) -> Entry | None:
+    """The entry that serves an id, or None if that is left to the hub."""
+    if cache.problem and cache.named_by == "cache_folder":
+        raise ModelError(f"{cache.problem}. Give the folder that holds configs/ and weights/.")
+    if cache.problem:
+        warn_once(f"{cache.problem}. Models come from Hugging Face instead.")
+    entry = cache.find(name)
+    # Upstream leaves a lone config behind, which should not block an id where no cache was named.
+    if entry is None or not (cache.named_by or entry.precision_folders):
+        return None
+    family = entry.read_config()["model_type"]
+    if family not in FAMILIES:
+        warn_once(
+            f"{name} has model type {family!r}, and only LLaMA and OPT are read from a FlexFlow "
+            "cache. It comes from Hugging Face instead."
+        )
+        return None
+    return entry
+
+
 def fingerprint(name: str, cache_folder: str | None = None) -> object:
     """Changes when `name` comes to mean other files, as when a folder is saved over."""
-    folder = local_folder(name)
-    if folder is None:
-        return name
-    files = (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
-    stats = {file.name: file.stat() for file in files if file.is_file()}
-    return folder, {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+    if folder := local_folder(name):
+        return stamps(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+    if entry := Cache.locate(cache_folder).find(name):
+        folders = [entry.config_folder, entry.tokenizer_folder, *entry.precision_folders]
+        return stamps(file for folder in folders for file in folder.glob("*"))
+    return name
 
 
-def download(name: str, patterns: list[str], snapshot: Path | None = None) -> Path:
+def stamps(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    stats = {file: file.stat() for file in files if file.is_file()}
+    return {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
+
+
+def download(
+    name: str, patterns: list[str], snapshot: Path | None = None, offline: bool = False
+) -> Path:
     """Fetch the files that match into the hub's cache, from the same commit as `snapshot`."""
     from huggingface_hub import snapshot_download
 
-    revision = snapshot.name if snapshot else None
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS
+                name,
+                revision=snapshot.name if snapshot else None,
+                allow_patterns=patterns,
+                ignore_patterns=_IN_SUBFOLDERS,
+                local_files_only=offline,
             )
         )
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's

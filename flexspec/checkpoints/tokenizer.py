@@ -1,14 +1,17 @@
-"""Tokenizers, without importing transformers or torch where a tokenizer.json exists."""
+"""Tokenizers. Only rare kinds without a tokenizer.json need transformers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from ..errors import ModelError
+from .old_tokenizers import convert
 
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt")
 _ID_LIMIT = 2**32  # tokenizers raises on ids that do not fit its integers
 
 
@@ -43,11 +46,11 @@ class Tokenizer:
 
 
 def vocabulary_file(folder: Path) -> Path | None:
-    files = (folder / name for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+    files = (folder / name for name in _VOCABULARY_FILES)
     return next((file for file in files if file.is_file()), None)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:
     file = vocabulary_file(folder)
     if file is None:
         return None
@@ -56,11 +59,15 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             content = file.read_bytes()
             text = content.decode(json.detect_encoding(content))
             return Tokenizer(tokenizers.Tokenizer.from_str(text))
+        if (pipeline := convert(folder, config)) is not None:
+            return Tokenizer(pipeline)
         if find_spec("transformers"):
             from transformers import AutoTokenizer
 
             converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             return Tokenizer(converted.backend_tokenizer)
+    except ModelError:
+        raise
     except Exception as error:  # tokenizers raises the bare class
-        raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
+        raise ModelError(f"cannot read the tokenizer {file}: {error}") from error
     return None

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Mistakes should not cost a load.
     options = parse(ChatOptions, settings)
     options.speculation(len(parse(LoadOptions, loading).draft))
-    template = Checkpoint(arguments.model).chat_template
+    template = Checkpoint(arguments.model, arguments.cache_folder).chat_template
     template.render(_SAMPLE, options.thinking, options.template_options)
 
     settings |= {"mode": options.mode, "colour": arguments.colour}

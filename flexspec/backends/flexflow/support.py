@@ -23,7 +23,7 @@ class Obstacle:
 
 
 def obstacles(job: Job) -> Iterator[Obstacle]:
-    """Cheapest first: only the last check needs the weights to be downloaded."""
+    """Cheapest first. None of the checks needs the weights."""
     if job.device == "cpu":
         yield Obstacle("the device is cpu", _USE_TORCH)
     yield from _machine_obstacles(job.gpu_index)
@@ -36,9 +36,6 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
     for checkpoint in job.checkpoints:
         for feature in unsupported(checkpoint.config):
             yield Obstacle(f"it does not support {checkpoint.name} ({feature})", _USE_TORCH)
-    for checkpoint in job.checkpoints:
-        if not checkpoint.safetensors_files:
-            yield Obstacle(f"{checkpoint.name} has no safetensors weights", _USE_TORCH)
 
 
 def _reinstall(arch: object) -> str:

@@ -29,6 +29,8 @@ def load(job: Job) -> Loaded:
             f"max_length is {job.max_length}, but the torch backend serves "
             f"{job.checkpoints[0].name} up to {limit} tokens"
         )
+    for checkpoint in job.checkpoints:
+        checkpoint.fetch_weights()
     dtype = "float32" if job.dtype == "auto" and device.type == "cpu" else job.dtype
     slots = job.slots or DEFAULT_SLOTS
     networks: dict[tuple[Path, bool], Network] = {}
