@@ -3,12 +3,16 @@
 from .agreement import require_same_tokens
 from .chat_template import ChatTemplate
 from .checkpoint import Checkpoint
+from .flexflow_cache import Cache
+from .inventory import CachedModel, flexflow_models, hub_folder, hub_models
 from .locate import fingerprint
 from .messages import check_messages
 from .tensors import MappedTensors, Stored, Tensors
 from .tokenizer import Tokenizer
 
 __all__ = [
+    "Cache",
+    "CachedModel",
     "ChatTemplate",
     "Checkpoint",
     "MappedTensors",
@@ -17,5 +21,8 @@ __all__ = [
     "Tokenizer",
     "check_messages",
     "fingerprint",
+    "flexflow_models",
+    "hub_folder",
+    "hub_models",
     "require_same_tokens",
 ]

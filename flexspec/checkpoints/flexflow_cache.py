@@ -4,12 +4,13 @@ import math
 import os
 import stat
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import ModelError, warn_once
 from .files import read_json
 from .flexflow_layout import Slot, slots
 from .tensors import Stored
@@ -29,8 +30,6 @@ class RawWeights:
     folder: Path
     tensors: dict[str, Stored]
     problems: list[str]
-    names: str
-    """"old" or "new"."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,18 @@ class Cache:
         folders = [self.root, *(self.root / part for part in PARTS)]
         if any(os.path.isdir(each) and not os.access(each, os.X_OK) for each in folders):
             return f"{named} you have no permission to read"
+        if not any(map(os.path.isdir, folders[1:])):
+            for folder in (self.root, *self.root.parents):
+                if folder.name in PARTS and os.path.isdir(folder.parent / "configs"):
+                    return f"{named} lies inside the cache {folder.parent}"
         return None
+
+    def check(self) -> None:
+        """A wrong option is an error. The variable may be left from another project."""
+        if self.problem and self.named_by == "cache_folder":
+            raise ModelError(f"{self.problem}. Give the folder that holds configs/ and weights/.")
+        if self.problem:
+            warn_once(f"{self.problem}, so it is ignored")
 
     def find(self, name: str) -> Entry | None:
         entries = (Entry(self.root, spelling) for spelling in (name.lower(), name))
@@ -127,10 +137,10 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         ids = {
-            str(path.relative_to(self.root / part))
+            path
             for part in PARTS
             for pattern in ("*", "*/*")
-            for path in (self.root / part).glob(pattern)
+            for path in glob(pattern, root_dir=self.root / part)
         }
         entries = (Entry(self.root, each) for each in sorted(ids))
         return [entry for entry in entries if entry.exists()]
@@ -152,7 +162,7 @@ def _inspect(folder: Path, expected: list[Slot]) -> RawWeights:
             problems.append(problem)
         if not slot.is_copy:
             tensors[slot.name] = Stored(file, dtype, slot.shape)
-    return RawWeights(folder, tensors, problems, "old" if old > new else "new")
+    return RawWeights(folder, tensors, problems)
 
 
 def _file_problem(file: Path, expected: int) -> str | None:

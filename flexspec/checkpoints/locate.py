@@ -43,10 +43,7 @@ def local_folder(name: str) -> Path | None:
 
 def cache_entry(name: str, cache: Cache) -> Entry | None:
     """The entry that serves an id, or None if that is left to the hub."""
-    if cache.problem and cache.named_by == "cache_folder":
-        raise ModelError(f"{cache.problem}. Give the folder that holds configs/ and weights/.")
-    if cache.problem:
-        warn_once(f"{cache.problem}. Models come from Hugging Face instead.")
+    cache.check()
     entry = cache.find(name)
     # Upstream leaves a lone config behind, which should not block an id where no cache was named.
     if entry is None or not (cache.named_by or entry.precision_folders):

@@ -35,4 +35,7 @@ def _files(folder: Path, name: str, model: str) -> list[Path]:
     weight_map = read_json(index, model).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{model}: {index.name} has no weight_map")
-    return [folder / shard for shard in sorted({str(shard) for shard in weight_map.values()})]
+    shards = sorted({Path(str(shard)) for shard in weight_map.values()})
+    if outside := [shard for shard in shards if shard.is_absolute() or ".." in shard.parts]:
+        raise ModelError(f"{model}: {index.name} lists {outside[0]}, which is outside its folder")
+    return [folder / shard for shard in shards]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 from ..errors import FlexSpecError, OptionError
-from . import chat, generate
+from . import chat, generate, models
 from .terminal import write
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"flexspec {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (generate, chat):
+    for command in (generate, chat, models):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:
