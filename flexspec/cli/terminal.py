@@ -1,10 +1,12 @@
 import re
 import sys
+from collections.abc import Generator
 from contextlib import closing
 from typing import TextIO
 
-from ..llm import Stream
-from ..result import Result
+from ..result import Piece, Result
+
+Stream = Generator[Piece, None, None]  # as in llm, which help and doctor must not import
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
