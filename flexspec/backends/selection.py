@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 from ..errors import BackendError, warn_once
+from ..system import itt
 from . import flexflow
 from .job import Job, Loaded
 
@@ -29,6 +30,7 @@ def choose(requested: str, job: Job) -> str:
 def load(backend: str, job: Job) -> Loaded:
     if backend == "flexflow":
         return flexflow.load(job)
+    itt.provide()
     try:
         from . import torch
     except (ImportError, OSError) as error:

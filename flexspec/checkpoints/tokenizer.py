@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from ..errors import ModelError
+from ..system import itt
 from .old_tokenizers import convert
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt")
@@ -62,6 +63,7 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:
         if (pipeline := convert(folder, config)) is not None:
             return Tokenizer(pipeline)
         if find_spec("transformers"):
+            itt.provide()
             from transformers import AutoTokenizer
 
             converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import BackendError
+from . import itt
 from .build_record import read_build_record
 
 # Each group comes from one folder, in this order: cuBLAS must get its own cuBLASLt.
@@ -41,6 +42,7 @@ def load_engine() -> ModuleType:
     record = read_build_record()
     if record is None:
         raise BackendError("this build of flexspec has no engine")
+    itt.provide()
     for group in _GROUPS:
         _open([f"lib{name}.so.{record.cuda_major}" for name in group], record.cuda_major)
     try:
