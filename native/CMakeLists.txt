@@ -19,7 +19,7 @@ add_compile_options(
 
 add_subdirectory(../third_party/FlexFlow FlexFlow)
 
-add_library(flexspec_engine SHARED engine.cc llama.cc runtime.cc tasks.cu tree_batch.cc)
+add_library(flexspec_engine SHARED engine.cc graphs.cc runtime.cc tasks.cu tree_batch.cc)
 target_link_libraries(flexspec_engine PRIVATE
   flexflow legion "${FF_CUDART}" "${FF_CUBLAS}" pthread rt ${CMAKE_DL_LIBS})
 target_link_options(flexspec_engine PRIVATE -s LINKER:--gc-sections LINKER:--no-undefined)

@@ -41,28 +41,50 @@ PYBIND11_MODULE(_engine, module) {
   py::class_<Move>(module, "Move").def(py::init<int, int, int>(), "slot"_a, "source"_a, "to"_a);
 
   py::class_<LlamaShape>(module, "LlamaShape")
-      .def(py::init<int, int, int, int, int, int, bool, float, float, float, float, float, int>(),
+      .def(py::init([](int vocab, int hidden, int intermediate, int layers, int heads,
+                       int head_size, bool half, int offloaded_layers, float epsilon, float theta,
+                       float factor, float low, float high, int context) {
+             Shape const shape{vocab, hidden,    intermediate, layers,
+                               heads, head_size, half,         offloaded_layers};
+             return LlamaShape{shape, epsilon, theta, factor, low, high, context};
+           }),
            "vocab"_a, "hidden"_a, "intermediate"_a, "layers"_a, "heads"_a, "head_size"_a, "half"_a,
-           "norm_epsilon"_a, "rope_theta"_a, "rope_factor"_a, "rope_low_frequency"_a,
-           "rope_high_frequency"_a, "rope_original_context"_a);
+           "offloaded_layers"_a = 0, "norm_epsilon"_a, "rope_theta"_a, "rope_factor"_a,
+           "rope_low_frequency"_a, "rope_high_frequency"_a, "rope_original_context"_a);
+
+  py::class_<OptShape>(module, "OptShape")
+      .def(py::init([](int vocab, int hidden, int intermediate, int layers, int heads,
+                       int head_size, bool half, int offloaded_layers, int positions, int offset) {
+             Shape const shape{vocab, hidden,    intermediate, layers,
+                               heads, head_size, half,         offloaded_layers};
+             return OptShape{shape, positions, offset};
+           }),
+           "vocab"_a, "hidden"_a, "intermediate"_a, "layers"_a, "heads"_a, "head_size"_a, "half"_a,
+           "offloaded_layers"_a, "positions"_a, "position_offset"_a);
 
   module.def(
       "start",
-      [](int gpu, int slots, int cells, int rows, int pool_mib) {
-        start({gpu, slots, cells, rows, pool_mib});
+      [](int gpu, int slots, int cells, int rows, int pool_mib, int offloaded_mib,
+         int staging_mib) {
+        start({gpu, slots, cells, rows, pool_mib, offloaded_mib, staging_mib});
       },
-      "gpu"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, WithoutGil());
+      "gpu"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a = 0,
+      "staging_mib"_a = 0, WithoutGil());
   module.def("stop", &stop, WithoutGil());
   module.def("add_llama", &add_llama, WithoutGil());
+  module.def("add_opt", &add_opt, WithoutGil());
   module.def("prepare", &prepare, WithoutGil());
 
-  module.def("set_weight", [](int model, std::string const& layer, py::array const& weight) {
-    require_contiguous(weight);
-    void const* const data = weight.data();
-    size_t const bytes = weight.nbytes();
-    py::gil_scoped_release unlocked;
-    set_weight(model, layer, data, bytes);
-  });
+  module.def(
+      "set_weight",
+      [](int model, std::string const& layer, py::array const& weight, bool is_bias) {
+        require_contiguous(weight);
+        void const* const data = weight.data();
+        size_t const bytes = weight.nbytes();
+        py::gil_scoped_release unlocked;
+        set_weight(model, layer, is_bias, data, bytes);
+      },
+      "model"_a, "layer"_a, "weight"_a, "is_bias"_a = false);
 
   module.def(
       "forward", [](int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,

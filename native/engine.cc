@@ -4,7 +4,7 @@
 
 #include "flexflow/ffconst_utils.h"
 #include "flexflow/request_manager.h"
-#include "llama.h"
+#include "graphs.h"
 #include "runtime.h"
 #include "tasks.h"
 #include "tree_batch.h"
@@ -16,21 +16,47 @@ using namespace FlexFlow;
 
 // Touched only on the runtime's thread.
 std::vector<FFModel*> models;
+size_t staging_bytes = 0;
 
 InferenceManager& manager() { return *InferenceManager::get_inference_manager(); }
 
-ParallelTensor weight_of(FFModel const& model, std::string const& name) {
+Layer const& layer_named(FFModel const& model, std::string const& name) {
   // FlexFlow appends a layer's number to its name.
   for (Layer const* layer : model.layers)
-    if (layer->numWeights == 1 && layer->name == name + "_" + std::to_string(layer->layer_guid.id))
-      return layer->weights[0]->parallel_tensor;
-  throw std::invalid_argument("no layer with a weight is named " + name);
+    if (layer->name == name + "_" + std::to_string(layer->layer_guid.id)) return *layer;
+  throw std::invalid_argument("no layer is named " + name);
+}
+
+bool is_offloaded(Layer const& layer) {
+  long long offload = 0;
+  if (layer.op_type == OP_LINEAR) layer.get_int_property("offload", offload);
+  return offload;
+}
+
+template <class FamilyShape>
+int add_model(FamilyShape const& shape) {
+  int id;
+  in_runtime([&] {
+    FFConfig config;
+    config.perform_fusion = true;
+    config.workSpaceSize = 1 << 20;  // only cuDNN would use it
+    // The first model sets this aside for all.
+    config.cpu_offload = staging_bytes > 0;
+    config.offload_reserve_space_size = staging_bytes;
+    auto* model = new FFModel(config);
+    build(*model, shape);
+    manager().compile_model_and_allocate_buffer(model);
+    id = models.size();
+    models.push_back(model);
+  });
+  return id;
 }
 
 }  // namespace
 
 void start(Limits const& limits) {
-  start_runtime(limits.gpu, limits.pool_mib);
+  start_runtime(limits.gpu, limits.pool_mib, limits.offloaded_mib);
+  staging_bytes = size_t(limits.staging_mib) << 20;
   RequestManager* sizes = RequestManager::get_request_manager();
   sizes->set_max_requests_per_batch(limits.slots);
   sizes->set_max_sequence_length(limits.cells);
@@ -39,27 +65,17 @@ void start(Limits const& limits) {
 
 void stop() { stop_runtime(); }
 
-int add_llama(LlamaShape const& shape) {
-  int id;
-  in_runtime([&] {
-    FFConfig config;
-    config.perform_fusion = true;
-    config.workSpaceSize = 1 << 20;  // only cuDNN would use it
-    auto* model = new FFModel(config);
-    build_llama(*model, shape);
-    manager().compile_model_and_allocate_buffer(model);
-    id = models.size();
-    models.push_back(model);
-  });
-  return id;
-}
+int add_llama(LlamaShape const& shape) { return add_model(shape); }
+int add_opt(OptShape const& shape) { return add_model(shape); }
 
-void set_weight(int model, std::string const& layer, void const* data, size_t bytes) {
+void set_weight(int model, std::string const& name, bool is_bias, void const* data, size_t bytes) {
   in_runtime([&] {
-    ParallelTensor const weight = weight_of(*models.at(model), layer);
+    Layer const& layer = layer_named(*models.at(model), name);
+    if (layer.numWeights <= is_bias) throw std::invalid_argument(name + " has no such weight");
+    ParallelTensor const weight = layer.weights[is_bias]->parallel_tensor;
     if (bytes != weight->get_volume() * data_type_size(weight->data_type))
-      throw std::invalid_argument("the weight of " + layer + " has the wrong size");
-    write_weight(weight, data);
+      throw std::invalid_argument("the weight of " + name + " has the wrong size");
+    write_weight(weight, data, /*on_host=*/!is_bias && is_offloaded(layer));
   });
 }
 

@@ -17,11 +17,22 @@ struct Limits {
   int cells;  // KV entries per slot
   int rows;   // tokens per pass
   int pool_mib;
+  // Pinned host memory for offloaded matrices, and the part of the pool that each visits in turn.
+  int offloaded_mib, staging_mib;
 };
 
-struct LlamaShape {
+struct Shape {
   int vocab, hidden, intermediate, layers, heads, head_size;
   bool half;
+  int offloaded_layers;  // the matrices of the last ones stay in host memory
+};
+
+struct OptShape : Shape {
+  int positions;
+  int position_offset;  // unused rows at the start of the position table
+};
+
+struct LlamaShape : Shape {
   float norm_epsilon;
   float rope_theta;
   // Llama 3's frequency scaling; a factor of 1 turns it off.
@@ -59,7 +70,8 @@ void stop();
 
 // A model is added, given each weight once, prepared, and then run. It cannot be unloaded.
 int add_llama(LlamaShape const& shape);
-void set_weight(int model, std::string const& layer, void const* data, size_t bytes);
+int add_opt(OptShape const& shape);
+void set_weight(int model, std::string const& layer, bool is_bias, void const* data, size_t bytes);
 void prepare(int model);
 
 // Segments come in ascending slot order.

@@ -42,7 +42,7 @@ void block_asynchronous_signals() {
   pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
 }
 
-std::vector<std::string> legion_flags(int gpu, int pool_mib) {
+std::vector<std::string> legion_flags(int gpu, int pool_mib, int offloaded_mib) {
   std::pair<char const*, std::string> const settings[] = {
       {"-ll:gpu", "1"},
       {"-ll:gpu_ids", std::to_string(gpu)},
@@ -50,13 +50,14 @@ std::vector<std::string> legion_flags(int gpu, int pool_mib) {
       {"-ll:streams", "1"},
       {"-ll:cpu", "4"},  // FlexFlow insists on four; they stay idle
       {"-ll:util", "1"},
-      // Host pools hold only the batches in flight, and nothing is copied between memories.
+      // Beside offloaded weights, host pools hold only the batches in flight. Legion itself copies
+      // nothing between memories.
       {"-ll:csize", "64"},
-      {"-ll:zsize", "16"},
+      {"-ll:zsize", std::to_string(16 + offloaded_mib)},
       {"-ll:ib_fsize", "0"},
       {"-ll:ib_zsize", "0"},
-      // Legion would set aside 1% of each pool for futures, which live only on the host.
-      {"-lg:eager_alloc_percentage_override", "gpu_fb_mem=0,system_mem=50"},
+      // Legion would set aside 1% of each pool for futures, which live only in system memory.
+      {"-lg:eager_alloc_percentage_override", "gpu_fb_mem=0,z_copy_mem=0,system_mem=50"},
       {"-logfile", "stderr"},
       {"-level", "5"}};  // errors only
   std::vector<std::string> flags{"flexspec"};
@@ -66,8 +67,8 @@ std::vector<std::string> legion_flags(int gpu, int pool_mib) {
 
 class RuntimeThread {
  public:
-  RuntimeThread(int gpu, int pool_mib)
-      : flags_(legion_flags(gpu, pool_mib)), thread_([this] { serve(); }) {}
+  explicit RuntimeThread(std::vector<std::string> flags)
+      : flags_(std::move(flags)), thread_([this] { serve(); }) {}
 
   // An empty job ends the thread.
   std::future<void> submit(std::packaged_task<void()> job) {
@@ -127,11 +128,11 @@ std::optional<std::thread::id> stopped_by;
 
 }  // namespace
 
-void start_runtime(int gpu, int pool_mib) {
+void start_runtime(int gpu, int pool_mib, int offloaded_mib) {
   std::lock_guard lock(state_mutex);
   if (running || stopped_by) throw std::logic_error("Legion starts only once in a process");
   SavedSignals restore_afterwards;
-  running = new RuntimeThread(gpu, pool_mib);
+  running = new RuntimeThread(legion_flags(gpu, pool_mib, offloaded_mib));
   running->submit(std::packaged_task<void()>([] {})).get();
 }
 

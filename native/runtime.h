@@ -5,7 +5,7 @@
 
 namespace flexspec {
 
-void start_runtime(int gpu, int pool_mib);
+void start_runtime(int gpu, int pool_mib, int offloaded_mib);
 void stop_runtime();
 
 // A Legion context is bound to one thread. Runs `work` there, waits, and rethrows what it throws.

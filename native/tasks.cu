@@ -2,6 +2,7 @@
 #include "flexflow/ops/embedding.h"
 #include "flexflow/ops/fused.h"
 #include "flexflow/ops/linear.h"
+#include "flexflow/ops/residual_layer_norm.h"
 #include "flexflow/ops/residual_rms_norm.h"
 #include "flexflow/ops/rms_norm.h"
 #include "flexflow/ops/sigmoid_silu_multi.h"
@@ -62,7 +63,7 @@ void write_weight_task(Task const* task, Regions const& regions, Context context
                                                        FID_DATA, context, runtime);
   size_t const bytes = weight.domain.get_volume() * data_type_size(source.type);
   cudaStream_t const stream = task_stream();
-  check(cudaMemcpyAsync(weight.ptr, source.data, bytes, cudaMemcpyHostToDevice, stream));
+  check(cudaMemcpyAsync(weight.ptr, source.data, bytes, cudaMemcpyDefault, stream));
   check(cudaStreamSynchronize(stream));
 }
 
@@ -112,11 +113,12 @@ void register_gpu_task(TaskID id, char const* name) {
 
 // The mapper takes only index launches that are tagged with their tensor's placement.
 IndexLauncher launcher_on(ParallelTensor tensor, PrivilegeMode access, TaskID id,
-                          TaskArgument argument) {
+                          TaskArgument argument, MappingTagID memory = 0) {
   IndexLauncher launcher(id, tensor->parallel_is, argument, ArgumentMap(), Predicate::TRUE_PRED,
                          false, 0, tensor->machine_view.hash());
   launcher
-      .add_region_requirement(RegionRequirement(tensor->part, 0, access, EXCLUSIVE, tensor->region))
+      .add_region_requirement(
+          RegionRequirement(tensor->part, 0, access, EXCLUSIVE, tensor->region, memory))
       .add_field(FID_DATA);
   return launcher;
 }
@@ -130,6 +132,8 @@ void register_tasks() {
   register_gpu_task<Linear::init_task>(LINEAR_INIT_TASK_ID, "init linear");
   register_gpu_task<RMSNorm::init_task>(RMSNORM_INIT_TASK_ID, "init norm");
   register_gpu_task<ResidualRMSNorm::init_task>(RESIDUAL_RMSNORM_INIT_TASK_ID, "init residual");
+  register_gpu_task<ResidualLayerNorm::init_task>(RESIDUAL_LAYERNORM_INIT_TASK_ID,
+                                                  "init layer norm");
   register_gpu_task<SigmoidSiluMulti::init_task>(SIGMOID_SILU_MULTI_INIT_TASK_ID, "init silu");
   register_gpu_task<TreeIncMultiHeadSelfAttention::init_task>(
       TREE_INC_MULTIHEAD_SELF_ATTENTION_INIT_TASK_ID, "init attention");
@@ -137,6 +141,8 @@ void register_tasks() {
   register_gpu_task<write_weight_task>(kWriteWeight, "write weight");
 
   register_gpu_task<RequestManager::load_tokens_task>(RM_LOAD_TOKENS_TASK_ID, "load tokens");
+  register_gpu_task<RequestManager::load_positions_task>(RM_LOAD_POSITION_TASK_ID,
+                                                         "load positions");
   // Upstream gives this task a concurrent barrier, which only an all-reduce between GPUs uses.
   // Legion would create one for every pass, and Realm never frees a barrier.
   register_gpu_task<FusedOp::inference_task>(FUSEDOP_INF_TASK_ID, "layers");
@@ -144,9 +150,10 @@ void register_tasks() {
   register_gpu_task<read_scores_task>(kReadScores, "read scores");
 }
 
-void write_weight(ParallelTensor weight, void const* data) {
+void write_weight(ParallelTensor weight, void const* data, bool on_host) {
   WeightSource const source{weight->data_type, data};
-  auto launcher = launcher_on(weight, WRITE_ONLY, kWriteWeight, {&source, sizeof source});
+  auto launcher = launcher_on(weight, WRITE_ONLY, kWriteWeight, {&source, sizeof source},
+                              on_host ? MAP_TO_ZC_MEMORY : 0);
   Runtime::get_runtime()->execute_index_space(Runtime::get_context(), launcher).wait_all_results();
 }
 

@@ -44,7 +44,8 @@ def amount(size: int) -> str:
 def free_host_bytes(root: Path = Path("/")) -> int:
     """Containers and Slurm jobs see the whole machine in meminfo, so their limits count too."""
     free = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers not in _CGROUP_FILES:
             continue

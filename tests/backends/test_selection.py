@@ -88,5 +88,5 @@ def test_auto_falls_back_and_says_so_once(
 def test_without_torch_the_error_gives_the_command(machine, tiny, monkeypatch):
     machine()
     monkeypatch.setattr(selection, "find_spec", lambda name: None)
-    with pytest.raises(BackendError, match=r"model type 'opt'.*pip install torch"):
-        choose("auto", job(tiny("opt")))
+    with pytest.raises(BackendError, match=r"model type 'qwen3'.*pip install torch"):
+        choose("auto", job(tiny("qwen3")))

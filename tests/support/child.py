@@ -1,15 +1,34 @@
 """The far side of `Process`: runs the calls that it is sent. It never imports torch."""
 
+import ctypes
 import sys
 from multiprocessing.connection import Connection
 
+import numpy as np
+
 from flexspec import backends
+from flexspec.backends.flexflow.weights import Weights
 from flexspec.checkpoints import Checkpoint
+from flexspec.system import memory
 
 
 def open_models(backend, *folders, dtype="float32", **options):
     job = backends.Job([Checkpoint(str(folder)) for folder in folders], dtype, **options)
     return backends.load(backends.choose(backend, job), job).models
+
+
+def skip_reading_weights():
+    """For a card that computes nothing: untouched arrays cost no time and no memory."""
+    Weights.read = lambda _, parameter, dtype: np.empty(parameter.size, dtype)
+
+
+def pretend_host_has_gib(count):
+    memory.free_host_bytes = lambda: count * 2**30
+
+
+def emulated_mib(counter):
+    """Uploaded, Pinned or OnDevice."""
+    return getattr(ctypes.CDLL("libcuda.so.1"), f"emulated{counter}")()
 
 
 held = []

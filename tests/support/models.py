@@ -58,12 +58,12 @@ def save_model(folder, family="llama", seed=0, noise=0.0, saved_as="float32", **
     return folder
 
 
-def save_zeros(folder, **config):
-    """A LLaMA of any size in a sparse file, which takes no time and no disk."""
-    config = transformers.LlamaConfig(**config)
+def save_zeros(folder, model_type="llama", **config):
+    """A model of any size in a sparse file, which takes no time and no disk."""
+    config = transformers.AutoConfig.for_model(model_type, **config)
     config.save_pretrained(folder)
     with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(config).state_dict()
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 2 * tensor.numel()

@@ -3,22 +3,23 @@
 import atexit
 import os
 import threading
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
 from ...checkpoints import Checkpoint
-from ...errors import BackendError
+from ...errors import BackendError, warn_once
 from ...system import gpus
 from ...system.loader import load_engine
-from ..job import DEFAULT_SLOTS, Job, Loaded
-from ..seam import MAX_TREE_NODES, Model
-from .llama import Shape, Weights
-from .memory import Limits, most_slots, plan_pool_mib, spare_slots
+from ..job import Job, Loaded
+from ..seam import Model
+from .layout import ROWS_PER_PASS, Layout, whole_mib
+from .memory import plan
 from .model import EngineModel, Handle
+from .shape import DEFAULT_CONTEXT
+from .weights import Weights
 
 DEFAULT_MAX_LENGTH = 4096
-ROWS_PER_PASS = 128
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Resident:
 
     name: str
     identity: object
-    shape: Shape
+    offloaded_layers: int
     number: int | None = None
     model: Model | None = None
 
@@ -35,9 +36,8 @@ class Resident:
 @dataclass(eq=False)
 class Engine:
     gpu: int
-    dtype: str
-    max_length: int
-    limits: Limits
+    layout: Layout
+    max_gpu_memory: int | None
     residents: list[Resident]
     process: int
 
@@ -49,15 +49,16 @@ _loading = threading.Lock()
 def load(job: Job) -> Loaded:
     weights = [Weights(checkpoint) for checkpoint in job.checkpoints]
     with _loading:
-        engine = _engine or _start(job, [each.shape for each in weights])
+        engine = _engine or _start(job, weights)
+        layout = engine.layout
         models = [
-            resident.model or _load_model(engine, resident, checkpoint, tensors)
+            resident.model or _load_model(layout, resident, checkpoint, tensors)
             for resident, checkpoint, tensors in zip(
                 _residents_for(job, engine), job.checkpoints, weights, strict=True
             )
         ]
     max_length = job.max_length or models[0].max_length
-    return Loaded(models, max_length, engine.limits.slots, engine.dtype == "float16", engine)
+    return Loaded(models, max_length, layout.slots, layout.dtype == "float16", engine)
 
 
 def can_hold(job: Job) -> bool:
@@ -71,80 +72,95 @@ def can_hold(job: Job) -> bool:
     return _engine.process == os.getpid()
 
 
-def _dtype_of(job: Job) -> str:
-    return "float16" if job.dtype == "auto" else job.dtype
-
-
 def _context_of(checkpoint: Checkpoint) -> int:
-    return checkpoint.context or 2048  # LlamaConfig's default
+    return checkpoint.context or DEFAULT_CONTEXT
 
 
-def _start(job: Job, shapes: list[Shape]) -> Engine:
+def _start(job: Job, weights: list[Weights]) -> Engine:
     global _engine
-    max_length = job.max_length or min(_context_of(job.checkpoints[0]), DEFAULT_MAX_LENGTH)
-    dtype, free_bytes = _dtype_of(job), gpus.free_bytes(job.gpu_index)
-    limits = Limits(1, cells=max_length + MAX_TREE_NODES, rows=ROWS_PER_PASS)
-    slots = job.slots or min(DEFAULT_SLOTS, spare_slots(shapes, limits, dtype, free_bytes) + 1)
-    limits = replace(limits, slots=min(slots, most_slots(shapes, limits.cells)))
-    pool_mib = plan_pool_mib(shapes, limits, dtype, free_bytes)
+    least = Layout(
+        tuple(each.shape for each in weights),
+        "float16" if job.dtype == "auto" else job.dtype,
+        job.max_length or min(_context_of(job.checkpoints[0]), DEFAULT_MAX_LENGTH),
+    )
+    layout = plan(least, job, gpus.free_bytes(job.gpu_index))
+    offloaded_mib = whole_mib(layout.offloaded_bytes)
+    if layout.offloaded_layers:
+        warn_once(
+            f"offloading {layout.offloaded_layers} of the {layout.shapes[0].layers} layers of "
+            f"{job.checkpoints[0].name}: {offloaded_mib} MiB cross to the card in every pass"
+        )
     native = load_engine()
     residents = [
-        Resident(checkpoint.name, checkpoint.identity, shape)
-        for checkpoint, shape in zip(job.checkpoints, shapes, strict=True)
+        Resident(checkpoint.name, checkpoint.identity, 0 if i else layout.offloaded_layers)
+        for i, checkpoint in enumerate(job.checkpoints)
     ]
     process = os.getpid()
     # A forked child has none of Legion's threads to wait for.
     atexit.register(lambda: native.stop() if os.getpid() == process else None)
     # Recorded first, because Ctrl-C during the start is raised only after it.
-    _engine = Engine(job.gpu_index, dtype, max_length, limits, residents, process)
-    native.start(gpu=job.gpu_index, pool_mib=pool_mib, **asdict(limits))
+    _engine = Engine(job.gpu_index, layout, job.max_gpu_memory, residents, process)
+    native.start(
+        gpu=job.gpu_index,
+        slots=layout.slots,
+        cells=layout.cells,
+        rows=ROWS_PER_PASS,
+        pool_mib=layout.pool_mib,
+        offloaded_mib=offloaded_mib,
+        staging_mib=layout.staging_mib,
+    )
     return _engine
 
 
 def _residents_for(job: Job, engine: Engine) -> list[Resident]:
+    layout = engine.layout
+
     def refuse(wanted: str) -> BackendError:
         names = " and ".join(resident.name for resident in engine.residents)
         return BackendError(
-            f"the FlexFlow engine of this process holds {names} ({engine.dtype}, "
-            f"cuda:{engine.gpu}, max_length {engine.max_length}) and cannot take {wanted}. It "
-            "starts once and cannot unload a model: use a new process, or backend 'torch'."
+            f"the FlexFlow engine of this process holds {names} ({layout.dtype}, "
+            f"cuda:{engine.gpu}, max_length {layout.max_length}) and cannot take {wanted}. It "
+            "starts once and cannot unload a model: use isolate=True."
         )
 
-    if job.dtype not in ("auto", engine.dtype):
+    if job.dtype not in ("auto", layout.dtype):
         raise refuse(f"dtype {job.dtype}")
     if job.device != "auto" and job.gpu_index != engine.gpu:
         raise refuse(f"device {job.device}")
-    if (job.max_length or 0) > engine.max_length:
+    if (job.max_length or 0) > layout.max_length:
         raise refuse(f"max_length {job.max_length}")
+    if job.max_gpu_memory and job.max_gpu_memory < layout.pool_mib:
+        raise refuse(f"max_gpu_memory {job.max_gpu_memory}")
     # A model that drafts for itself needs two caches, so each resident serves once.
     free, chosen = list(engine.residents), []
+    if layout.offloaded_layers and not _offloads_alike(job, engine):
+        del free[0]  # it would run slowly for no reason that the job gives
     for checkpoint in job.checkpoints:
         identities = [resident.identity for resident in free]
         if checkpoint.identity not in identities:
-            changed = any(resident.name == checkpoint.name for resident in free)
-            raise refuse(checkpoint.name + (" with its changed files" if changed else ""))
+            raise refuse(checkpoint.name)
         chosen.append(free.pop(identities.index(checkpoint.identity)))
     return chosen
 
 
+def _offloads_alike(job: Job, engine: Engine) -> bool:
+    same_target = job.checkpoints[0].identity == engine.residents[0].identity
+    return same_target and job.offload and job.max_gpu_memory == engine.max_gpu_memory
+
+
 def _load_model(
-    engine: Engine, resident: Resident, checkpoint: Checkpoint, weights: Weights
+    layout: Layout, resident: Resident, checkpoint: Checkpoint, weights: Weights
 ) -> Model:
-    native = load_engine()
+    native, shape = load_engine(), weights.shape
     if resident.number is None:
-        shape = {
-            name: value for name, value in asdict(resident.shape).items() if name != "kv_heads"
-        }
-        resident.number = native.add_llama(
-            native.LlamaShape(half=engine.dtype == "float16", **shape)
-        )
-    for layer in tqdm(weights.layers, desc=f"Loading {checkpoint.name}", unit="tensor"):
-        native.set_weight(resident.number, layer, weights.read(layer, engine.dtype))
-    handle = Handle(native, resident.number, engine.dtype, engine.limits.rows)
-    max_length = min(engine.max_length, _context_of(checkpoint))
+        resident.number = shape.add_to(native, layout.dtype == "float16", resident.offloaded_layers)
+    for parameter in tqdm(weights.parameters, desc=f"Loading {checkpoint.name}", unit="tensor"):
+        layer, _, kind = parameter.name.rpartition(".")
+        values = weights.read(parameter, layout.dtype)
+        native.set_weight(resident.number, layer, values, is_bias=kind == "bias")
+    handle = Handle(native, resident.number, layout.dtype, ROWS_PER_PASS)
+    max_length = min(layout.max_length, _context_of(checkpoint))
     # Recorded first, as in _start: preparing twice would allocate the KV cache twice.
-    resident.model = EngineModel(
-        checkpoint.name, resident.shape.vocab, max_length, engine.limits.slots, handle
-    )
+    resident.model = EngineModel(checkpoint.name, shape.vocab, max_length, layout.slots, handle)
     native.prepare(resident.number)
     return resident.model

@@ -1,75 +1,105 @@
-"""The size of Legion's GPU pool. It is fixed at start, and running out of it aborts."""
+"""Fits a job into the memory that is free, or says what would make it fit."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...errors import BackendError, OutOfMemoryError
-from .llama import Shape
+from ...system.memory import MIB, gpu_budget, require_host_memory
+from ..job import DEFAULT_SLOTS, Job
+from .layout import Layout
 
-MIB = 2**20
-# FlexFlow's workspace and batch metadata, and alignment.
-_FIXED_BYTES = 16 * MIB
 # What cuBLAS and the loaded kernels allocate beside the pool.
-_OUTSIDE_BYTES = 384 * MIB
+OUTSIDE_MIB = 384
 _MAX_SLOTS = 64
 # Of the memory that one slot leaves free, the share that further slots may take unasked.
 _SPARE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Shared by every model in the engine."""
+class _Room:
+    free_bytes: int
+    ceiling_mib: int | None
 
-    slots: int
-    cells: int
-    rows: int
+    @property
+    def on_card_mib(self) -> int:
+        return self.free_bytes // MIB - OUTSIDE_MIB
 
+    @property
+    def mib(self) -> int:
+        return min(self.on_card_mib, self.ceiling_mib or self.on_card_mib)
 
-def _model_bytes(shape: Shape, limits: Limits, item_bytes: int) -> int:
-    hidden, width, inner = shape.hidden, shape.attention_width, shape.intermediate
-    layer_weights = hidden * (4 * width + 3 * inner + 2)
-    weights = shape.layers * layer_weights + hidden * (2 * shape.vocab + 1)
-    cache = shape.layers * 2 * limits.slots * limits.cells * width
-    # Each layer owns copies of QKV and of the attention's output, a buffer for each norm, and
-    # rotary scratch in complex64.
-    layer_scratch = (4 * width + 2 * hidden + 8) * item_bytes + 8 * width
-    # Layers take turns with the activations.
-    activations = (7 * hidden + 4 * width + 3 * inner + shape.vocab) * item_bytes
-    return (weights + cache) * item_bytes + limits.rows * (
-        shape.layers * layer_scratch + activations
-    )
+    def holds(self, layout: Layout) -> bool:
+        return layout.pool_mib <= self.mib
 
 
-def _pool_bytes(shapes: Sequence[Shape], limits: Limits, dtype: str) -> int:
-    item_bytes = 2 if dtype == "float16" else 4
-    return _FIXED_BYTES + sum(_model_bytes(shape, limits, item_bytes) for shape in shapes)
+def plan(least: Layout, job: Job, free_bytes: int) -> Layout:
+    """Adds slots to a layout that has one, and offloads as few layers as the job's limits allow."""
+    room = _Room(free_bytes, job.max_gpu_memory)
+    budget_mib = min(room.mib, gpu_budget(free_bytes, job.max_gpu_memory) // MIB)
+    slots = job.slots or min(DEFAULT_SLOTS, 1 + _spare_slots(least, room))
+    layout = replace(least, slots=min(slots, _most_slots(least)))
+    if job.offload and not room.holds(layout):
+        counts = range(1, layout.shapes[0].layers + 1)
+        options = [replace(layout, offloaded_layers=count) for count in counts]
+        layout = next((each for each in options if each.pool_mib <= budget_mib), options[-1])
+    if not room.holds(layout):
+        raise OutOfMemoryError(f"not enough GPU memory: {_shortage(layout, room)}")
+    if layout.offloaded_layers:
+        require_host_memory(layout.offloaded_bytes, job.max_host_memory)
+    return layout
 
 
-def most_slots(shapes: Sequence[Shape], cells: int) -> int:
+def _most_slots(layout: Layout) -> int:
     """The kernels index a layer's KV cache with 32 bits."""
-    slots = (2**31 - 1) // (cells * max(shape.attention_width for shape in shapes))
+    slots = (2**31 - 1) // (layout.cells * max(shape.attention_width for shape in layout.shapes))
     if not slots:
         raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
     return min(slots, _MAX_SLOTS)
 
 
-def spare_slots(shapes: Sequence[Shape], limits: Limits, dtype: str, free_bytes: int) -> int:
-    """How many slots can be added to `limits` while leaving room for others on the card."""
-    pool = _pool_bytes(shapes, limits, dtype)
-    slot = _pool_bytes(shapes, replace(limits, slots=limits.slots + 1), dtype) - pool
-    return max(0, int(_SPARE_SHARE * (free_bytes - _OUTSIDE_BYTES - pool) / slot))
+def _spare_slots(layout: Layout, room: _Room) -> int:
+    """How many slots can be added while leaving room for others on the card."""
+    limit = layout.pool_mib + _SPARE_SHARE * (room.mib - layout.pool_mib)
+    return sum(
+        replace(layout, slots=slots).pool_mib <= limit for slots in range(2, DEFAULT_SLOTS + 1)
+    )
 
 
-def plan_pool_mib(shapes: Sequence[Shape], limits: Limits, dtype: str, free_bytes: int) -> int:
-    pool_mib = -(-_pool_bytes(shapes, limits, dtype) // MIB)
-    needed = pool_mib * MIB + _OUTSIDE_BYTES
-    if needed > free_bytes:
-        remedies = [f"lower max_batch (now {limits.slots})"] if limits.slots > 1 else []
-        remedies += ["lower max_length", "free the GPU of other work"]
-        remedies += ["use dtype 'float16'"] if dtype != "float16" else []
-        remedies += ["drop a drafter"] if len(shapes) > 1 else []
-        raise OutOfMemoryError(
-            f"not enough GPU memory: {needed // MIB} MiB needed, {free_bytes // MIB} MiB free. "
-            f"You can {', '.join(remedies)}, or choose a smaller model."
-        )
-    return pool_mib
+def _shortage(layout: Layout, room: _Room) -> str:
+    if layout.pool_mib <= room.on_card_mib:
+        needed, available = layout.pool_mib * MIB, room.mib * MIB
+        why = "allowed by max_gpu_memory (-ll:fsize)"
+    else:
+        needed, available, why = (layout.pool_mib + OUTSIDE_MIB) * MIB, room.free_bytes, "free"
+    state = " with every layer offloaded" if layout.offloaded_layers else ""
+    remedies = ", or ".join(_remedies(layout, room))
+    return (
+        f"{needed // MIB} MiB needed, {available // MIB} MiB {why} ({needed:,} and {available:,} "
+        f"bytes){state}. You can {remedies}."
+    )
+
+
+def _remedies(layout: Layout, room: _Room) -> Iterator[str]:
+    """Each of these is enough by itself."""
+    if layout.pool_mib <= room.on_card_mib:
+        yield f"raise that ceiling to {layout.pool_mib}"
+    for option, field, least in (("max_batch", "slots", 1), ("max_length", "max_length", 16)):
+        if (most := _most_that_fits(layout, field, room)) >= least:
+            yield f"lower {option} (now {getattr(layout, field)}) to {most}"
+    changes = {
+        "use dtype 'float16'": replace(layout, dtype="float16"),
+        "drop the drafters": replace(layout, shapes=layout.shapes[:1]),
+        "set offload=True (-offload)": replace(layout, offloaded_layers=layout.shapes[0].layers),
+    }
+    yield from (change for change, changed in changes.items() if room.holds(changed))
+    yield "choose a smaller model"
+    if layout.pool_mib > room.on_card_mib:
+        yield "free the GPU of other work"
+
+
+def _most_that_fits(layout: Layout, field: str, room: _Room) -> int:
+    def is_too_much(value: int) -> bool:
+        return not room.holds(replace(layout, **{field: value}))  # type: ignore[arg-type]
+
+    return bisect_left(range(1, getattr(layout, field) + 1), True, key=is_too_much)

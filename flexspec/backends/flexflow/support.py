@@ -7,7 +7,7 @@ from ...system import gpus
 from ...system.arch import serves
 from ...system.build_record import read_build_record
 from ..job import Job
-from .llama import unsupported
+from .families import unsupported
 
 # The attention kernel keeps one score per cell in 48 KiB of shared memory.
 MAX_LENGTH = 10240

@@ -1,56 +1,171 @@
 """The planned pool must hold the model: Legion aborts when it does not."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
-from flexspec import BackendError
-from flexspec.backends.flexflow.llama import shape_of
-from flexspec.backends.flexflow.memory import MIB, Limits, most_slots, plan_pool_mib, spare_slots
+from flexspec import OutOfMemoryError, errors
+from flexspec.backends import Job
+from flexspec.backends.flexflow.families import shape_of
+from flexspec.backends.flexflow.layout import Layout
+from flexspec.backends.flexflow.memory import OUTSIDE_MIB, plan
 from flexspec.backends.seam import Extension
+from flexspec.system import memory
+from flexspec.system.memory import MIB
 from tests.device.install import Card, environment
 from tests.support import child
-from tests.support.models import TINY, save_zeros
+from tests.support.models import FAMILY_SETTINGS, TINY, save_zeros
+from tests.support.shapes import LARGE_CARD, LLAMA_7B, LLAMA_68M, OPT_13B, OPT_125M, SMALL_CARD
 
-LLAMA_7B = dict(
-    vocab_size=32000,
-    hidden_size=4096,
-    intermediate_size=11008,
-    num_hidden_layers=32,
-    num_attention_heads=32,
+LLAMAS, OPTS = [LLAMA_7B, LLAMA_68M], [OPT_13B, OPT_125M]
+OPT_13B_LAYER_MIB = 600
+
+
+@pytest.fixture(autouse=True)
+def _host_with_64_gib(monkeypatch):
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 64 * 2**30)
+
+
+def planned(configs, free_mib, max_length=2048, dtype="float16", **options):
+    least = Layout(tuple(map(shape_of, configs)), dtype, max_length)
+    return plan(least, Job([], **options), free_mib * MIB)
+
+
+@pytest.mark.parametrize(
+    ("config", "parameters"),
+    # As published. The engine holds OPT's tied head a second time.
+    [(LLAMA_7B, 6_738_415_616), (OPT_13B, 12_853_473_280 + 50272 * 5120)],
 )
+@pytest.mark.parametrize("card", [SMALL_CARD, LARGE_CARD])
+def test_a_pool_is_little_more_than_its_weights_and_cache(config, parameters, card):
+    layout = planned([config], card, offload=True)
+    needed = 2 * (parameters + 2560 * config["num_hidden_layers"] * 2 * config["hidden_size"])
+    assert needed < layout.pool_mib * MIB < 1.03 * needed
+    assert layout.offloaded_bytes == layout.staging_mib == 0
 
 
-def test_a_7b_pool_is_little_more_than_its_weights_and_cache():
-    pool = plan_pool_mib([shape_of(LLAMA_7B)], Limits(1, 2560, 128), "float16", 2**40) * MIB
-    weights, cache = 2 * 6_738_415_616, 2560 * 32 * 2 * 4096 * 2
-    assert weights + cache < pool < 1.03 * (weights + cache)
+@pytest.mark.parametrize(("free_gib", "slots"), [(20, 1), (32, 2), (80, 8)])
+def test_slots_that_nobody_asked_for_leave_room_on_the_card(free_gib, slots):
+    # 2.25 GiB a slot, beside 12.6 of weights
+    assert planned([LLAMA_7B], free_gib * 1024, 4096, slots=None).slots == slots
 
 
-@pytest.mark.parametrize(("free_gib", "spare"), [(8, 0), (20, 0), (32, 1), (80, 7)])
-def test_slots_that_nobody_asked_for_leave_room_on_the_card(free_gib, spare):
-    limits = Limits(1, 4608, 128)  # 2.25 GiB a slot, beside 12.6 of weights
-    assert spare_slots([shape_of(LLAMA_7B)], limits, "float16", free_gib * 2**30) == spare
+def test_slots_stop_at_what_the_kernels_can_index():
+    found = [planned([LLAMA_7B], 2**20, length, slots=99).slots for length in (512, 10240)]
+    assert found == [64, 48]
 
 
-def test_too_many_slots_are_named():
-    shapes = [shape_of(LLAMA_7B)]
-    assert (most_slots(shapes, 1024), most_slots(shapes, 10752)) == (64, 48)
-    with pytest.raises(BackendError, match=r"lower max_batch \(now 16\)"):
-        plan_pool_mib(shapes, Limits(16, 4608, 128), "float16", 32 * 2**30)
+@pytest.mark.parametrize(
+    ("card", "ceiling", "budget", "offloaded"),
+    [(SMALL_CARD, 21000, 21000, 10), (LARGE_CARD, 21000, 21000, 10), (16000, None, 14000, 22)],
+)
+def test_offload_keeps_as_many_layers_as_fit(card, ceiling, budget, offloaded):
+    layout = planned(OPTS, card, 128, offload=True, max_gpu_memory=ceiling)
+    assert budget - OPT_13B_LAYER_MIB < layout.pool_mib <= budget
+    assert layout.offloaded_bytes == offloaded * OPT_13B_LAYER_MIB * MIB
+    assert layout.staging_mib == 200
 
 
-@pytest.mark.engine
+def test_a_ceiling_above_the_card_gets_a_size_that_fits(caplog):
+    errors.warn_once.cache_clear()
+    assert planned(LLAMAS, SMALL_CARD, max_gpu_memory=70000) == planned(LLAMAS, SMALL_CARD)
+    assert "is 70000 MiB, but the card has 32760 MiB free; 28000 fits" in caplog.text
+    caplog.clear()
+    planned(LLAMAS, LARGE_CARD, max_gpu_memory=70000)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("configs", "free", "options", "remedies"),
+    [
+        (LLAMAS, SMALL_CARD, dict(slots=16), {"max_batch", "max_length", "offload"}),
+        (LLAMAS, 20000, dict(dtype="float32"), {"float16", "offload"}),
+        ([LLAMA_7B, LLAMA_7B], 20000, {}, {"drafters", "offload"}),
+        (OPTS, SMALL_CARD, dict(max_gpu_memory=21000), {"ceiling", "offload"}),
+        (OPTS, 3500, dict(offload=True), {"max_length"}),
+        (OPTS, 1000, {}, set()),
+    ],
+)
+def test_what_cannot_fit_names_the_bytes_and_remedies_that_work(configs, free, options, remedies):
+    with pytest.raises(OutOfMemoryError) as raised:
+        planned(configs, free, **options)
+    message = str(raised.value)
+    needed, available = (int(n.replace(",", "")) for n in re.findall(r"\d+(?:,\d{3})+", message))
+    assert needed > available == options.get("max_gpu_memory", free) * MIB
+
+    def number_after(words):
+        return int(re.search(rf"{words}(?: \(now \d+\))? to (\d+)", message)[1])
+
+    advice = message.partition("You can")[2]
+    changes = {
+        "max_batch": lambda: dict(slots=number_after("max_batch")),
+        "max_length": lambda: dict(max_length=number_after("max_length")),
+        "ceiling": lambda: dict(max_gpu_memory=number_after("ceiling")),
+        "float16": lambda: dict(dtype="float16"),
+        "drafters": lambda: dict(configs=configs[:1]),
+        "offload": lambda: dict(offload=True),
+    }
+    assert {name for name in changes if name in advice} == remedies
+    for name in remedies:
+        layout = planned(**dict(configs=configs, free_mib=free, **options) | changes[name]())
+        assert layout.pool_mib + OUTSIDE_MIB <= free
+        if name == "max_batch":
+            assert replace(layout, slots=layout.slots + 1).pool_mib + OUTSIDE_MIB > free
+
+
+def test_offloaded_weights_must_fit_on_the_host(monkeypatch):
+    options = dict(max_length=128, offload=True, max_gpu_memory=21000)
+    with pytest.raises(OutOfMemoryError, match=r"need 6000 MiB.*-ll:zsize\) is 5999 MiB"):
+        planned(OPTS, SMALL_CARD, max_host_memory=5999, **options)
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 4000 * MIB)
+    with pytest.raises(OutOfMemoryError, match=r"need 6000 MiB.*4000 MiB .* are free"):
+        planned(OPTS, SMALL_CARD, max_host_memory=40000, **options)
+
+
+def run_a_full_pass(process, tmp_path, configs, **options):
+    folders = [save_zeros(tmp_path / str(i), **config) for i, config in enumerate(configs)]
+    process.call(child.skip_reading_weights)
+    for model in process.make(child.open_models, "flexflow", *folders, **options):
+        assert model.extend([Extension(0, [0] * 128)])[0].ids.shape == (128, 1)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("configs", "card", "options", "on_device", "pinned"),
+    [
+        (LLAMAS, SMALL_CARD, dict(slots=None), range(18000, 20000), 0),
+        (OPTS, LARGE_CARD, dict(slots=None), range(40000, 43000), 0),
+        (
+            OPTS,
+            SMALL_CARD,
+            dict(max_length=128, offload=True, max_gpu_memory=21000),
+            range(21000 - OPT_13B_LAYER_MIB, 21001),
+            10 * OPT_13B_LAYER_MIB,
+        ),
+    ],
+    ids=["llama-7b", "opt-13b", "opt-13b-offloaded"],
+)
+def test_whole_models_load_and_pin_only_what_is_offloaded(
+    engine_arch, start_process, tmp_path, configs, card, options, on_device, pinned
+):
+    process = start_process(environment(Card(engine_arch, memory=card, compute=False)))
+    process.call(child.pretend_host_has_gib, 64)
+    run_a_full_pass(process, tmp_path, configs, dtype="float16", **options)
+    assert process.call(child.emulated_mib, "OnDevice") in on_device
+    assert pinned < process.call(child.emulated_mib, "Pinned") < pinned + 200
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("config", "dtype"),
     [
-        (LLAMA_7B | dict(num_hidden_layers=4), "float16"),
         (LLAMA_7B | dict(num_hidden_layers=2, vocab_size=128256, head_dim=64), "float32"),
         (TINY | dict(num_hidden_layers=100), "float16"),
+        (TINY | FAMILY_SETTINGS["opt"] | dict(model_type="opt", num_hidden_layers=100), "float32"),
     ],
-    ids=["7b-width", "large-vocabulary", "100-layers"],
+    ids=["large-vocabulary", "100-layers", "100-opt-layers"],
 )
 def test_the_plan_is_enough(engine_arch, start_process, tmp_path, config, dtype):
     process = start_process(environment(Card(engine_arch, memory=80_000, compute=False)))
-    folder = save_zeros(tmp_path, **config)
-    [model] = process.make(child.open_models, "flexflow", folder, dtype=dtype, slots=3)
-    assert model.extend([Extension(0, [0] * 128)])[0].ids.shape == (128, 1)
+    run_a_full_pass(process, tmp_path, [config], dtype=dtype, slots=3)

@@ -48,13 +48,29 @@ def test_one_models_ids_never_index_anothers_embedding(engine, tiny):
     assert_close(logits_of(second, [5]), reference.logits(few_ids, [5]))
 
 
-def test_float16_products_are_summed_in_float32(engine, tiny):
-    folder = tiny(intermediate_size=8192, initializer_range=0.05, saved_as="float16")
+def assert_as_exact_as_transformers_in_float16(engine, folder):
     tokens = random_tokens(8)
     [model] = engine.models(folder, dtype="float16")
     exact = reference.logits(folder, tokens)
     error_of_transformers = np.abs(reference.logits(folder, tokens, "float16") - exact).mean()
     assert np.abs(logits_of(model, tokens) - exact).mean() < 2 * error_of_transformers
+
+
+def test_float16_products_are_summed_in_float32(engine, tiny):
+    folder = tiny(intermediate_size=8192, initializer_range=0.05, saved_as="float16")
+    assert_as_exact_as_transformers_in_float16(engine, folder)
+
+
+def test_a_layer_norm_keeps_its_mean_in_float32(engine, tiny, tmp_path):
+    def leave_an_offset_embedding(weights):
+        for name, tensor in weights.items():
+            if re.search(r"embed_positions|out_proj|fc2", name):
+                tensor.zero_()
+        weights["model.decoder.embed_tokens.weight"].mul_(10).add_(40)
+
+    source = tiny("opt", saved_as="float16", tie_word_embeddings=False)
+    folder = edited_copy(source, tmp_path / "offset", tensors=leave_an_offset_embedding)
+    assert_as_exact_as_transformers_in_float16(engine, folder)
 
 
 def test_the_pool_holds_no_unused_score_buffers(engine, tiny):

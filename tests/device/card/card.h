@@ -39,6 +39,7 @@ int allocate(void** address, size_t bytes, Memory kind);
 void add_allocation(void* address, size_t bytes, Memory kind);
 void remove_allocation(void* address);
 void release(void* address);
+size_t allocated_bytes(Memory kind);
 size_t free_device_bytes();
 Range allocation_at(uint64_t address);
 void require_addressable(char const* call, void const* address, size_t bytes);

@@ -18,13 +18,15 @@ auto& allocations = *new std::map<uint64_t, Allocation>;
 
 }  // namespace
 
-size_t free_device_bytes() {
+size_t allocated_bytes(Memory kind) {
   std::lock_guard lock(mutex);
-  size_t bytes = card_bytes();
+  size_t bytes = 0;
   for (auto const& [start, allocation] : allocations)
-    if (allocation.kind == Memory::kDevice) bytes -= allocation.bytes;
+    if (allocation.kind == kind) bytes += allocation.bytes;
   return bytes;
 }
+
+size_t free_device_bytes() { return card_bytes() - allocated_bytes(Memory::kDevice); }
 
 void add_allocation(void* address, size_t bytes, Memory kind) {
   std::lock_guard lock(mutex);

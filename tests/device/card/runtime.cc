@@ -1,11 +1,12 @@
 // The CUDA runtime API, and the calls behind nvcc's launch syntax.
+#include <atomic>
 #include <cstring>
 
 #include "card.h"
 
 namespace {
 
-enum Direction { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3 };
+enum Direction { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3, kInferred = 4 };
 
 struct Configuration {
   Dim3 grid, block;
@@ -14,6 +15,7 @@ struct Configuration {
 };
 
 thread_local Configuration pending;
+std::atomic<size_t> uploaded_bytes;
 
 }  // namespace
 
@@ -55,10 +57,17 @@ API cudaHostAlloc(void** address, size_t bytes, unsigned) {
 API cudaFreeHost(void* address) { return release(address), 0; }
 API cudaMemcpyAsync(void* to, void const* from, size_t bytes, Direction direction) {
   if (direction != kDeviceToHost) require_addressable("cudaMemcpyAsync", to, bytes);
-  if (direction != kHostToDevice) require_addressable("cudaMemcpyAsync", from, bytes);
+  if (direction == kDeviceToHost || direction == kDeviceToDevice)
+    require_addressable("cudaMemcpyAsync", from, bytes);
+  if (direction == kHostToDevice) uploaded_bytes += bytes;
   if (card_computes() || direction == kDeviceToHost) std::memmove(to, from, bytes);
   return 0;
 }
+
+// For tests, in MiB.
+API emulatedUploaded() { return uploaded_bytes >> 20; }
+API emulatedPinned() { return allocated_bytes(Memory::kHost) >> 20; }
+API emulatedOnDevice() { return allocated_bytes(Memory::kDevice) >> 20; }
 
 // Whatever would be an error has aborted already.
 SUCCEEDS(cudaGetLastError)
