@@ -1,6 +1,8 @@
 """`LLM` and `generate`: check the options, pick a backend, and wire the rest together."""
 
+import os
 import threading
+import weakref
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, overload
@@ -9,7 +11,7 @@ from . import backends, prompts
 from .calls import Call, Models
 from .checkpoints import Checkpoint, fingerprint, require_same_tokens
 from .decoding import Decoder, ModelDrafter, NgramDrafter, Scheduler
-from .errors import FlexSpecError, OptionError, warn_once
+from .errors import BackendError, FlexSpecError, OptionError, warn_once
 from .options import NGRAM, ChatOptions, DecodeOptions, LoadOptions, names_of, parse
 from .prompts import Prompt
 from .result import Piece, Result
@@ -18,6 +20,17 @@ Messages = Sequence[Mapping[str, Any]]
 Stream = Generator[Piece, None, None]
 
 _shared_schedulers: dict[Hashable, Scheduler] = {}
+
+
+class _Lease:
+    """Keeps a child process alive. Only an open LLM and its open streams hold it.
+
+    The models themselves would not do: a traceback, which a notebook keeps, refers to them.
+    """
+
+    def __init__(self, loaded: backends.Loaded) -> None:
+        if loaded.process:
+            weakref.finalize(self, loaded.process.close)
 
 
 class LLM:
@@ -32,8 +45,9 @@ class LLM:
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
         settings = parse(LoadOptions, {"model": model, "draft": draft, **options})
         job = _job(settings)
-        self.backend: str = backends.choose(settings.backend, job)
-        loaded = backends.load(self.backend, job)
+        loaded = backends.load(settings.backend, job)
+        self._lease: _Lease | None = _Lease(loaded)
+        self.backend: str = loaded.backend
         self.max_length: int = loaded.max_length
         self.max_batch: int = min(settings.max_batch or loaded.slots, loaded.slots)
         if self.max_batch < (settings.max_batch or 0):
@@ -90,7 +104,7 @@ class LLM:
         models = self._open_models()
         settings = parse(DecodeOptions, options)
         given, several = prompts.split(prompt)
-        return _start(models, given, several, "prompt", settings), several
+        return self._leased(_start(models, given, several, "prompt", settings)), several
 
     def _stream_chat(self, messages: object, options: dict[str, Any]) -> tuple[Stream, bool]:
         models = self._open_models()
@@ -102,17 +116,32 @@ class LLM:
             )
             for each in conversations
         ]
-        return _start(models, given, several, "conversation", settings), several
+        return self._leased(_start(models, given, several, "conversation", settings)), several
+
+    def _leased(self, pieces: Stream) -> Stream:
+        def holding(lease: _Lease | None) -> Stream:
+            try:
+                yield from pieces
+            finally:
+                del lease  # a traceback keeps this frame
+
+        return holding(self._lease)
 
     def _open_models(self) -> Models:
         models = self._models
         if models is None:
             raise FlexSpecError("this LLM is closed: make a new one")
+        if models.loaded.process:
+            models.loaded.process.require_usable()
         return models
 
     def close(self) -> None:
-        """Let go of the models, once open streams end. The FlexFlow engine keeps its own."""
+        """Let go of the models, once open streams end.
+
+        A child process ends, and frees its GPU memory. An engine in this process keeps its own.
+        """
         self._models = None
+        self._lease = None
 
     def __enter__(self) -> Self:
         return self
@@ -171,6 +200,23 @@ _kept: tuple[object, LLM] | None = None
 _kept_lock = threading.Lock()
 
 
+def _renew_lock() -> None:
+    """The thread that held it is not in the fork."""
+    global _kept_lock
+    _kept_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _is_usable(llm: LLM) -> bool:
+    try:
+        llm._open_models()
+    except BackendError:  # its child process has died, or this process is a fork
+        return False
+    return True
+
+
 @overload
 def generate(prompt: Prompt, model: Any = None, **options: Any) -> Result: ...
 @overload
@@ -193,9 +239,11 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
         [fingerprint(name, settings.cache_folder) for name in settings.checkpoints],
     )
     with _kept_lock:
-        if _kept is None or _kept[0] != key:
-            _kept = None  # frees the old models first
+        if _kept and (_kept[0] != key or not _is_usable(_kept[1])):
+            stale, _kept = _kept[1], None
+            stale.close()  # frees the old models first
+        if _kept is None:
             _kept = key, LLM(**vars(settings))
-        llm = _kept[1]
-    result: Result | list[Result] = llm.generate(prompt, **options)
-    return result
+        # Under the lock, because another thread may close the LLM. An open stream outlasts that.
+        call = _kept[1]._stream(prompt, options)
+    return _collect(*call)

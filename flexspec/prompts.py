@@ -63,7 +63,7 @@ def encode(
     if len(ids) >= max_length:
         context = target.context
         can_grow = context is None or max_length < context
-        remedy = ", or raise max_length (on FlexFlow, in a new process)" if can_grow else ""
+        remedy = ", or raise max_length" if can_grow else ""
         raise PromptError(
             f"{label} has {len(ids)} tokens and does not fit: prompt and output together are "
             f"limited to {max_length}. Shorten it{remedy}."

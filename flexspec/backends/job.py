@@ -1,10 +1,12 @@
 """What a backend is asked to load, and what it gives back."""
 
+import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints import Checkpoint
+from ..errors import BackendError
 from .seam import Model
 
 DEFAULT_SLOTS = 8
@@ -28,10 +30,27 @@ class Job:
     max_host_memory: int | None = None
     """In MiB, for offloaded weights. Likewise."""
     isolate: bool = False
+    """In a child process, even if this one could run it."""
 
     @property
     def gpu_index(self) -> int:
         return int(self.device.partition(":")[2] or 0)
+
+
+class Process:
+    """Where models run that a fork cannot use: in this process, or in a child of it."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    def require_usable(self) -> None:
+        if os.getpid() != self._owner:
+            raise BackendError(
+                "this LLM does not survive a fork: make a new one in the forked process"
+            )
+
+    def close(self) -> None:
+        """Ends a child."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +63,6 @@ class Loaded:
     """The size of a pass then changes the target's logits enough to flip near-ties."""
     shared_through: Hashable | None = None
     """Loads for which this is the same use the same slots."""
+    process: Process | None = None
+    backend: str = ""
+    """Selection fills in these two."""

@@ -1,12 +1,58 @@
+"""Which backend runs a job, and in which process."""
+
+import threading
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
-from ..errors import BackendError, warn_once
+from ..errors import BackendError, OutOfMemoryError, warn_once
 from ..system import itt
-from . import flexflow
-from .job import Job, Loaded
+from . import flexflow, isolated
+from .forks import inherits_cuda
+from .job import Job, Loaded, Process
 
 # Naming the packages works wherever flexspec itself was installed from.
 ADD_TORCH = "pip install torch 'transformers>=5'"
+
+_ENGINE_KEEPS_MEMORY = (
+    "The engine of an earlier load keeps its GPU memory until its process ends, even after "
+    "close(): restart, and load that model with isolate=True, so that closing frees the card."
+)
+
+# Of two threads that load at once, only one can be the first.
+_placing = threading.Lock()
+_has_engine = False
+
+
+def load(requested: str, job: Job) -> Loaded:
+    """Choose the backend and load the job: here, or in a child process if asked or needed."""
+    try:
+        # The child chooses too, because choosing opens the GPU driver.
+        if job.isolate or (job.device != "cpu" and inherits_cuda()):
+            return isolated.load(partial(_choose_and_load, requested), job)
+        backend = choose(requested, job)
+        if backend == "torch":
+            return _load_here(backend, job)
+        return _load_on_own_engine(job) or isolated.load(partial(_choose_and_load, backend), job)
+    except OutOfMemoryError as error:
+        if _has_engine and "isolate=True" not in str(error):
+            error.args = (f"{error} {_ENGINE_KEEPS_MEMORY}",)
+        raise
+
+
+def _choose_and_load(requested: str, job: Job) -> Loaded:
+    return _load_here(choose(requested, job), job)
+
+
+def _load_on_own_engine(job: Job) -> Loaded | None:
+    global _has_engine
+    with _placing:
+        if not flexflow.can_hold(job):
+            _has_engine = True
+            return None
+        loaded = _load_here("flexflow", job)
+        _has_engine = True
+    return replace(loaded, process=Process())
 
 
 def choose(requested: str, job: Job) -> str:
@@ -27,9 +73,9 @@ def choose(requested: str, job: Job) -> str:
     return "torch"
 
 
-def load(backend: str, job: Job) -> Loaded:
+def _load_here(backend: str, job: Job) -> Loaded:
     if backend == "flexflow":
-        return flexflow.load(job)
+        return replace(flexflow.load(job), backend=backend)
     itt.provide()
     try:
         from . import torch
@@ -37,4 +83,4 @@ def load(backend: str, job: Job) -> Loaded:
         raise BackendError(
             f"torch or transformers failed to import: {error}. Reinstall them: {ADD_TORCH}"
         ) from error
-    return torch.load(job)
+    return replace(torch.load(job), backend=backend)

@@ -66,8 +66,8 @@ class Scheduler:
                     if ticket.request.overflowed and not ticket.unread:
                         raise ModelError(
                             f"{decoder.target.name} gave logits that are not finite. If it "
-                            "overflows in half precision, use dtype 'float32' (on FlexFlow, in a "
-                            "new process). If not, its weights are damaged."
+                            "overflows in half precision, use dtype 'float32'. If not, its "
+                            "weights are damaged."
                         )
         finally:
             # No lock: the garbage collector may close a stream in the middle of a step.

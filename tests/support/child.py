@@ -14,7 +14,7 @@ from flexspec.system import memory
 
 def open_models(backend, *folders, dtype="float32", **options):
     job = backends.Job([Checkpoint(str(folder)) for folder in folders], dtype, **options)
-    return backends.load(backends.choose(backend, job), job).models
+    return backends.load(backend, job).models
 
 
 def skip_reading_weights():

@@ -1,17 +1,20 @@
 """The engine as a guest in the user's process."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 
-from flexspec import BackendError
+from flexspec import OutOfMemoryError
+from tests.backends.isolated.stand_in import children
 from tests.device.install import Card, environment
 from tests.support import reference
-from tests.support.models import byte_tokenizer
+from tests.support.models import byte_tokenizer, save_zeros
 from tests.support.process import CHECKOUT, run, succeed
 from tests.test_llm import PROMPT
 
@@ -57,17 +60,30 @@ def test_later_calls_reuse_the_loaded_models(engine, tiny):
         assert result.token_ids == reference.greedy(folder, PROMPT, 3)
 
 
-def test_what_the_running_engine_cannot_take_is_an_error(engine, tiny):
+def test_what_the_running_engine_cannot_take_runs_in_a_child(engine, tiny):
     llm = engine.llm(tiny(), max_length=100)
-    for folder, options, wanted in [
-        (tiny(seed=1), {}, str(tiny(seed=1))),
-        (tiny(), dict(draft=tiny()), str(tiny())),
-        (tiny(), dict(dtype="float16"), "dtype float16"),
-        (tiny(), dict(max_length=101), "max_length 101"),
+    parent = psutil.Process(engine.process.call(os.getpid))
+    assert not children(parent)
+    for folder, options in [
+        (tiny(seed=1), {}),
+        (tiny(), dict(draft=tiny())),
+        (tiny(), dict(dtype="float16")),
+        (tiny(), dict(max_length=101)),
     ]:
-        with pytest.raises(BackendError, match=f"cannot take {wanted}.*new process"):
-            engine.llm(folder, **options)
+        later = engine.llm(folder, **options)
+        assert len(children(parent)) == 1
+        result = later.generate(PROMPT, max_new_tokens=3)
+        assert result.token_ids == reference.greedy(folder, PROMPT, 3)
+        later.close()
+        assert not children(parent)
     assert llm.generate(PROMPT, max_new_tokens=3).token_ids == reference.greedy(tiny(), PROMPT, 3)
+
+
+@pytest.mark.emulated
+def test_a_later_model_that_does_not_fit_names_isolate(engine, tiny, tmp_path):
+    engine.llm(tiny()).close()
+    with pytest.raises(OutOfMemoryError, match=r"needed.*free.*with isolate=True"):
+        engine.llm(save_zeros(tmp_path, num_hidden_layers=48))
 
 
 def test_ctrl_c_interrupts_and_the_engine_goes_on(python, tiny):
@@ -160,18 +176,22 @@ def test_the_engine_imports_no_torch_and_writes_no_copy(python, tiny, tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 100_000
 
 
-def test_a_forked_child_gets_an_error_and_not_a_hang(python):
-    done = python("""
+def test_a_fork_loads_its_own_engine_and_cannot_use_its_parents(python, tiny):
+    done = python(f"""
         generate()
+        inherited = flexspec.LLM({str(tiny())!r})
         if os.fork() == 0:
+            print(generate().token_ids)
             try:
-                generate()
+                inherited.generate([1])
             except flexspec.BackendError as error:
                 print(error)
         else:
             assert os.wait()[1] == 0
     """)
-    assert "does not survive a fork" in done.stdout
+    tokens, error = done.stdout.splitlines()
+    assert json.loads(tokens) == reference.greedy(tiny(), PROMPT, 4)
+    assert "does not survive a fork" in error
 
 
 @pytest.mark.emulated
