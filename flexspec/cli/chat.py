@@ -36,8 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
     loading, settings = given(arguments, LoadOptions), given(arguments, ChatOptions)
     # Mistakes should not cost a load.
     options = parse(ChatOptions, settings)
-    options.speculation(len(parse(LoadOptions, loading).draft))
-    template = Checkpoint(arguments.model, arguments.cache_folder).chat_template
+    models = parse(LoadOptions, loading)
+    options.speculation(len(models.draft))
+    template = Checkpoint(models.model, models.cache_folder).chat_template
     template.render(_SAMPLE, options.thinking, options.template_options)
 
     settings |= {"mode": options.mode, "colour": arguments.colour}

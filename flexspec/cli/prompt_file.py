@@ -25,7 +25,19 @@ def read_prompts(name: str) -> list[object]:
         return [_prompt(_parse(line, name, n), f"{name}, line {n}") for n, line in lines]
     if suffix != ".json":
         return [line for _, line in lines]
-    items = _parse(text.getvalue(), name)
+    return _items(text.getvalue(), name)
+
+
+def read_prompt_list(name: str) -> list[object]:
+    """A JSON list, whatever the file is called."""
+    text = _read(name).getvalue()
+    if not text.strip():
+        raise PromptError(f"{name} holds no prompts")
+    return _items(text, name)
+
+
+def _items(text: str, name: str) -> list[object]:
+    items = _parse(text, name)
     if not isinstance(items, list) or not items:
         raise PromptError(f'{name} must hold a list of prompts, such as ["Once upon a time"]')
     return [_prompt(item, f"{name}, item {index}") for index, item in enumerate(items)]

@@ -15,10 +15,18 @@ _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 def write(stream: TextIO, text: str, end: str = "\n", coloured: bool = False) -> None:
     """Write text as text: a terminal is shown control characters, and does not obey them."""
     if coloured or stream.isatty():
-        text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+        text = escape_controls(text)
     encoding = stream.encoding or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     print(f"{_GREEN}{text}{_PLAIN}" if coloured else text, end=end, file=stream, flush=True)
+
+
+def escape_controls(text: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def warn(message: str) -> None:
+    write(sys.stderr, f"flexspec: {message}")
 
 
 def echo(pieces: Stream, colour_drafts: bool) -> Stream:

@@ -31,6 +31,12 @@ def test_the_version_and_the_record_name_the_variant(installed, native, engine_a
     assert shown == f"flexspec 0.1.0+cu{record['cuda_version'][:2]}.sm{engine_arch}\n"
 
 
+@pytest.mark.parametrize("program", ["incr_decoding", "spec_infer"])
+def test_upstreams_programs_are_installed_and_start(installed, program):
+    shown = succeed(installed.python.with_name(program), "--help").stdout
+    assert shown.startswith(f"usage: {program} -llm-model ID")
+
+
 def test_a_second_install_takes_the_engine_from_the_cache(installed):
     assert "Building CXX object CMakeFiles/_engine.dir" in installed.log
     assert "compiling the engine" not in installed.log

@@ -1,0 +1,43 @@
+"""One run of incr_decoding or spec_infer. Whatever can fail without the models is tried first."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+
+from ...checkpoints import Checkpoint
+from ...llm import LLM
+from ...options import DecodeOptions, LoadOptions, parse
+from ..prompt_file import read_prompt_list
+from ..terminal import figures, write
+from . import meaning
+from .flags import parse_flags
+from .records import LAST_LINE, Records, output_file
+
+
+def run(program: str, argv: Sequence[str]) -> None:
+    flags = parse_flags(program, argv)
+    meaning.report_unhonoured(flags)
+    loading, decoding = meaning.loading_options(flags), meaning.decoding_options(flags)
+    settings = parse(LoadOptions, loading)
+    parse(DecodeOptions, decoding).speculation(len(settings.draft))
+    given = read_prompt_list(flags.prompt)
+    with output_file(flags.output_file, flags.prompt) as file:
+        target = Checkpoint(settings.model, settings.cache_folder)
+        prompts = meaning.tokenize(given, flags.prompt, target)
+        length = meaning.total_length(flags, prompts, target)
+        loading["max_length"] = length
+        loading["max_batch"] = min(flags.max_requests_per_batch, len(prompts))
+        decoding["max_new_tokens"] = flags.max_new_tokens or length
+        if flags.verbose:
+            options = (loading | decoding).items()
+            write(sys.stderr, ", ".join(f"{name} {value}" for name, value in options if value))
+
+        records = Records(file, target.tokenizer)
+        with LLM(**loading) as llm, closing(llm.stream(prompts, **decoding)) as pieces:
+            for piece in pieces:
+                if result := piece.result:
+                    records.add(piece.index, result)
+                    write(sys.stderr, figures(result))
+                    if flags.verbose:
+                        write(sys.stderr, f"tokens by step: {[1, *result.stats.tokens_per_step]}")
+    write(sys.stdout, LAST_LINE)
