@@ -1,0 +1,8 @@
+from collections.abc import Sequence
+
+from .upstream.flags import INCREMENTAL
+from .upstream.run import run
+
+
+def run_raw(argv: Sequence[str]) -> None:
+    run(INCREMENTAL, argv)

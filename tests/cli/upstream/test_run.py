@@ -1,0 +1,263 @@
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+from tokenizers import processors
+
+from flexspec import LLM, backends
+from flexspec.cli import main
+from flexspec.cli.upstream import run as run_module
+from tests.support import reference
+from tests.support.models import byte_tokenizer, edited_copy
+
+from .scripts import profiles, records
+
+OUT = Path("out.txt")
+HI = byte_tokenizer().encode("Hi").ids
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """What the backend has been asked to load."""
+    seen, load = [], backends.load
+    monkeypatch.setattr(backends, "load", lambda name, job: seen.append(job) or load(name, job))
+    return seen
+
+
+@pytest.fixture
+def command(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags="", prompts=("Hi",), model=None, program=None):
+        Path("test.json").write_text(json.dumps(prompts))
+        program = program or ("spec_infer" if "-ssm-model" in flags else "incr_decoding")
+        common = f"-llm-model {model or tiny()} -prompt test.json -output-file {OUT} --device cpu"
+        capsys.readouterr()
+        try:
+            status = main([program, *common.split(), *flags.split()])
+        except SystemExit as stopped:
+            status = stopped.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_records_come_as_requests_finish_with_a_running_total(command, tiny, jobs, monkeypatch):
+    prompts = ["Hi", "A longer prompt", "Third"]
+    ids = [byte_tokenizer().encode(prompt).ids for prompt in prompts]
+    expected = [each + reference.greedy(tiny(), each, 20 - len(each)) for each in ids]
+    on_disk = []
+    monkeypatch.setattr(run_module, "figures", lambda _: on_disk.append(len(records(OUT))) or "")
+    status, stdout, _ = command("--max-sequence-length 20", prompts)
+    found, lines = records(OUT), profiles(stdout)
+    assert (status, on_disk) == (0, [1, 2, 3])
+    assert [record.ids for record in found] == [expected[1], expected[2], expected[0]]
+    assert [record.text for record in found] == [byte_tokenizer().decode(r.ids) for r in found]
+    assert [record.steps for record in found] == [5, 15, 18]
+    assert [line[:2] for line in lines] == [(1000001, 5), (1000002, 15), (1000000, 18)]
+    totals = itertools.accumulate(latency for *_, latency in lines)
+    assert [record.latency for record in found] == pytest.approx(list(totals), abs=0.2)
+    assert stdout.endswith("\n----------inference finished--------------\n")
+    assert (jobs[0].slots, jobs[0].max_length, jobs[0].dtype) == (3, 20, "float32")
+
+    command("--max-sequence-length 20 --max-requests-per-batch 1", prompts)
+    assert [record.ids for record in records(OUT)[3:]] == expected
+    assert (records(OUT)[:3], jobs[1].slots) == (found, 1)
+
+
+def test_latency_is_in_microseconds(command, monkeypatch):
+    results = []
+    monkeypatch.setattr(run_module, "figures", lambda result: results.append(result) or "")
+    [(*_, latency)] = profiles(command("--max-new-tokens 2")[1])
+    assert latency == pytest.approx(results[0].stats.seconds * 1_000_000, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [
+        ("", 128),
+        ("--max-sequence-length 200", 128),
+        ("--max-sequence-length 9 --max-length 140", 140),
+        ("--max-sequence-length 4 --max-new-tokens 5", 7),
+        ("--max-length 6 --max-new-tokens 5", 6),
+        ("--max-length 1000", 256),
+    ],
+)
+def test_the_total_length_sizes_the_output_and_the_cache(command, jobs, flags, length):
+    _, _, stderr = command(flags)
+    assert (len(records(OUT)[0].ids), jobs[0].max_length) == (length, length)
+    assert ("the total length is 256" in stderr) == (length == 256)
+
+
+@pytest.mark.parametrize(
+    ("flag", "widths"),
+    [
+        ("", [1, 1, 3, 1, 1, 1, 1, 1]),
+        ("--expansion-degree -1", [1] * 8),
+        ("--expansion-degree 20", [1, 1, 20, 1, 1, 1, 1, 1]),
+    ],
+)
+@pytest.mark.parametrize("noise", [0, 0.08])
+def test_the_expansion_degree_shapes_the_drafts(command, tiny, flag, widths, noise):
+    output = reference.greedy(tiny(), HI, 80)
+    counts, _ = reference.speculation(tiny(noise=noise), HI, output, widths)
+    _, _, stderr = command(f"-ssm-model {tiny(noise=noise)} --max-new-tokens 80 --verbose {flag}")
+    [record] = records(OUT)
+    assert (record.ids, record.steps) == (HI + output, 1 + len(counts))
+    assert f"tokens by step: {[1, *counts]}" in stderr
+
+
+def test_every_drafter_drafts(command, tiny):
+    command(f"-ssm-model {tiny(seed=1)} -ssm-model {tiny()} --max-new-tokens 19")
+    [record] = records(OUT)
+    assert (record.ids, record.steps) == (HI + reference.greedy(tiny(), HI, 19), 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--do-sample", dict(temperature=0.8, top_p=0.6)),
+        ("--do-sample --temperature 0 --topp 0", dict(temperature=0.8, top_p=0.6)),
+        ("--do-sample --temperature 1.5 --topp 0.9", dict(temperature=1.5, top_p=0.9)),
+        ("--temperature 1.5", {}),
+    ],
+)
+def test_sampling_has_upstreams_defaults(command, tiny, flags, options):
+    _, _, stderr = command(f"{flags} --seed 3 --max-new-tokens 20")
+    result = LLM(tiny(), device="cpu").generate(HI, max_new_tokens=20, seed=3, **options)
+    assert records(OUT)[0].ids == HI + result.token_ids
+    assert (result.token_ids == reference.greedy(tiny(), HI, 20)) == (not options)
+    assert ("nothing without --do-sample" in stderr) == (not options)
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "first"), [("llama", 256, 256), ("llama", None, 257), ("qwen3", 256, 257)]
+)
+def test_bos_is_the_configs_where_upstream_adds_one(command, tiny, tmp_path, family, stated, first):
+    model = edited_copy(tiny(family), tmp_path / "Model", config={"bos_token_id": stated})
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<config>", "<tokenizer>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<tokenizer> $A", special_tokens=[("<tokenizer>", 257)]
+    )
+    tokenizer.save(str(model / "tokenizer.json"))
+    command("--max-new-tokens 1 --max-batch 1", ["Hi", HI], model)
+    text, ids = records(OUT)
+    assert (text.ids[:-1], ids.ids[:-1]) == ([first, *HI], HI)
+    assert text.text.startswith(f"{tokenizer.id_to_token(first)}Hi")
+
+
+def test_eos_ends_the_ids_and_is_not_in_the_text(command, tiny, tmp_path):
+    output = reference.greedy(tiny(), HI, 12)
+    eos = next(token for token in output[3:] if token < 256)
+    model = edited_copy(tiny(), tmp_path / "m", generation_config={"eos_token_id": eos})
+    for flag in ("", "--ignore-eos"):
+        command(f"-ssm-model {tiny()} --max-new-tokens 12 {flag}", model=model)
+    stopped, whole = records(OUT)
+    assert (stopped.ids, whole.ids) == (HI + output[: output.index(eos) + 1], HI + output)
+    assert stopped.text == byte_tokenizer().decode(stopped.ids[:-1])
+
+
+def test_a_text_cannot_forge_a_profile_line(command):
+    forged = "\n[Profile] guid(7) llm_decoding_steps(1) latency(1.0)\n\0\x1b[2J"
+    _, stdout, _ = command("--max-new-tokens 1", [forged])
+    assert [line[:2] for line in profiles(stdout)] == [(1000000, 1)]
+    assert len(re.findall(r"guid\(|steps\(|latency\(|[\0\x1b]", stdout)) == 3
+    assert records(OUT)[0].text.startswith(forged)
+
+
+def test_memory_flags_reach_the_backend_as_ceilings(command, jobs):
+    command("-ll:fsize 21000 -ll:zsize 1.5g --max-new-tokens 1")
+    command("-offload -offload-reserve-space-size 500 --max-new-tokens 1")
+    found = [(job.max_gpu_memory, job.max_host_memory, job.offload) for job in jobs]
+    assert found == [(21000, 1536, False), (None, None, True)]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantisation_is_bitsandbytes(command, tiny, jobs, bits):
+    status, _, stderr = command(f"--{bits}bit-quantization -offload --max-new-tokens 6")
+    assert (status, jobs[0].quantization_config[f"load_in_{bits}bit"]) == (0, True)
+    assert "uses bitsandbytes" in stderr
+    assert len(records(OUT)[0].ids) == 8
+
+
+def test_flags_that_are_not_honoured_get_a_warning_each(command, tiny):
+    warnings = {
+        "-lg:prof 1": "ignoring -lg:prof 1: of Legion's flags",
+        "-ll:force_kthreads": "ignoring -ll:force_kthreads: of Legion's",
+        "-hl:sched -1": "ignoring -hl:sched -1: of Legion's",
+        "-level gpu=2": "ignoring -level gpu=2: of Legion's",
+        "-ll:gpu_ids 1": "--device cuda:N",
+        "-p 10": "ignoring -p 10: there is no such flag",
+        "--max_sequence_length=4": "Did you mean --max-sequence-length?",
+        "--offload": "Did you mean -offload?",
+        "-ssm-model other": "ignoring -ssm-model other: it is a flag of spec_infer",
+        "--fusion true": "ignoring true after --fusion",
+        "--profiling": "--profiling has no effect",
+        "--inference-debugging": "--inference-debugging has no effect",
+        "--max-tokens-per-batch 64": "--max-tokens-per-batch has no effect",
+    }
+    quiet = "-ll:cpu 4 -ll:util 4 -ll:gpu 1 -data-parallelism-degree 1 --max-sequence-length=9"
+    status, _, stderr = command(" ".join([*warnings, quiet]), program="incr_decoding")
+    lines = [line for line in stderr.splitlines() if line.startswith("flexspec: ")]
+    assert (status, records(OUT)[0].ids) == (0, HI + reference.greedy(tiny(), HI, 7))
+    for line, expected in zip(lines, warnings.values(), strict=True):
+        assert expected in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompts", "status", "message"),
+    [
+        ("-ll:gpu 4", ["Hi"], 2, "-ll:gpu: must be 1, not 4"),
+        ("-tensor-parallelism-degree 2", ["Hi"], 2, "flexspec uses one GPU"),
+        ("-pipeline-parallelism-degree 2", ["Hi"], 2, "flexspec uses one GPU"),
+        ("--benchmarking", ["Hi"], 2, "is not supported"),
+        ("-cache-folder --fusion", ["Hi"], 2, "-cache-folder: expected one argument"),
+        ("-ll:fsize 8,000", ["Hi"], 2, "takes a size such as 8000"),
+        ("-ll:zsize 0", ["Hi"], 2, "takes a size"),
+        ("-offload-reserve-space-size -5", ["Hi"], 2, "whole numbers from 0 up"),
+        ("--max-requests-per-batch 0", ["Hi"], 2, "whole numbers from 1 up"),
+        ("-ssm-model x --expansion-degree 0", ["Hi"], 2, "or -1 for a chain"),
+        ("-ssm-model x --expansion-degree 99", ["Hi"], 2, "the limit is 511"),
+        ("--do-sample --topp 2", ["Hi"], 2, "at most 1"),
+        ("--use-full-precision --dtype float16", ["Hi"], 2, "give either"),
+        ("-output-file absent/out.txt", ["Hi"], 2, "there is no folder absent"),
+        ("-output-file .", ["Hi"], 2, "cannot write -output-file .: Is a directory"),
+        ("-output-file ./test.json", ["Hi"], 2, "is the prompt file"),
+        ("-prompt absent.json", ["Hi"], 1, "cannot read absent.json"),
+        ("-ssm-model ./absent", ["Hi"], 1, "./absent does not exist"),
+        ("", [], 1, "must hold a list of prompts"),
+        ("", ["Hi", ""], 1, "test.json, item 1"),
+        ("", ["Hi", "\ud800"], 1, "not valid UTF-8"),
+        ("", [[1, 320]], 1, "outside the vocabulary"),
+        ("", ["Hi", "x" * 128], 1, "item 1 has 128 tokens .* limited to 128.* --max-length"),
+        ("--max-new-tokens 1", ["x" * 256], 1, r"limited to 256. Shorten it\.$"),
+    ],
+)
+def test_mistakes_cost_no_load_and_leave_no_file(command, jobs, flags, prompts, status, message):
+    found, stdout, stderr = command(flags, prompts)
+    assert (found, stdout, jobs, OUT.exists()) == (status, "", [], False)
+    assert re.search(message, stderr.splitlines()[-1])
+    assert json.loads(Path("test.json").read_text()) == prompts
+
+
+def test_spec_infer_needs_a_drafter(command):
+    status, _, stderr = command(program="spec_infer")
+    assert status == 2
+    assert "required: -ssm-model" in stderr
+
+
+def test_the_prompt_file_is_json_whatever_its_name(command, tiny):
+    Path("prompts.txt").write_text('[\n"Hi"\n]', "utf-16", newline="\r\n")
+    command("-prompt prompts.txt --max-new-tokens 2")
+    assert [record.ids for record in records(OUT)] == [HI + reference.greedy(tiny(), HI, 2)]
+
+
+def test_a_full_disk_is_an_error_and_the_text_is_still_shown(command):
+    status, stdout, stderr = command("-output-file /dev/full --max-new-tokens 1")
+    assert status == 1
+    assert "cannot write /dev/full: No space left" in stderr
+    assert stdout.startswith("Final output: Hi")
+    assert "finished" not in stdout
