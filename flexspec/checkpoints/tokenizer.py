@@ -28,10 +28,10 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and ids that the tokenizer lacks, decode to nothing."""
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """Special tokens unless kept, and ids that the tokenizer lacks, decode to nothing."""
         ids = [token for token in ids if 0 <= token < _ID_LIMIT]
-        return str(self._pipeline.decode(ids, skip_special_tokens=True))
+        return str(self._pipeline.decode(ids, skip_special_tokens=not keep_special))
 
     def special_tokens_in(self, text: str) -> dict[str, int]:
         return {piece: token for piece, token in self._special_ids.items() if piece in text}
