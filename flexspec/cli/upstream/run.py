@@ -22,7 +22,7 @@ def run(program: str, argv: Sequence[str]) -> None:
     parse(DecodeOptions, decoding).speculation(len(settings.draft))
     given = read_prompt_list(flags.prompt)
     with output_file(flags.output_file, flags.prompt) as file:
-        target = Checkpoint(settings.model, settings.cache_folder)
+        target = Checkpoint(settings.model, settings.cache_folder, settings.dtype)
         prompts = meaning.tokenize(given, flags.prompt, target)
         length = meaning.total_length(flags, prompts, target)
         loading["max_length"] = length
