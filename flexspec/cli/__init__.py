@@ -20,6 +20,8 @@ from .terminal import write
 COMMANDS = {
     "generate": "continue prompts",
     "chat": "talk to a model",
+    "incr_decoding": "FlexFlow's program of that name, with its flags",
+    "spec_infer": "likewise, with a drafter",
     "models": "list the cached models",
 }
 

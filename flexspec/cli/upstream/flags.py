@@ -156,7 +156,9 @@ def _positive(text: str) -> int:
 
 def _expansion_degree(text: str) -> int:
     if not re.fullmatch(r"-1|[1-9]\d*", text):
-        raise argparse.ArgumentTypeError(f"takes a width from 1 up, or -1 for a chain, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"takes a width from 1 up, or -1 for a chain, not {text!r}"
+        )
     return int(text)
 
 
