@@ -184,3 +184,12 @@ def test_both_runbooks_shorten_the_five_commands_without_changing_them(capsys):
     short = re.findall(r"^(?:incr_decoding|spec_infer) .*", "".join(english), re.M)
     assert [_meaning(each) for each in short] == [_meaning(each) for each, *_ in RUNS.values()]
     assert capsys.readouterr().err == ""  # no flag was unknown
+
+
+@pytest.mark.parametrize("page", ["runbook.md", "runbook.zh.md"])
+def test_the_runbooks_list_every_flag(page, capsys):
+    with pytest.raises(SystemExit):
+        main(["spec_infer", "--help"])
+    flags = set(re.findall(r"(?<= )--?[\w:-]{3,}", capsys.readouterr().out)) - {"--help"}
+    documented = re.findall(r"`(-[\w:-]+)", (CHECKOUT / "docs" / page).read_text())
+    assert set(documented) - {"--benchmarking"} == flags
