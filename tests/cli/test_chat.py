@@ -12,6 +12,7 @@ import pytest
 
 from flexspec.cli import main
 from tests.support.chat import answer, save_chatty, turns
+from tests.support.flexflow_cache import add_to_cache
 from tests.support.process import CHECKOUT
 
 
@@ -40,6 +41,12 @@ def test_a_conversation_keeps_its_cache_and_shows_figures(chat, chatty):
     figures = re.findall(r"12 tokens in .* tokens/s, tau \d.*", stderr)
     assert len(figures) == 3
     assert "35 prompt tokens from the cache" in figures[1]
+
+
+def test_the_model_and_its_template_come_from_the_cache_folder(chat, chatty, tmp_path):
+    add_to_cache(tmp_path, "my/chatty", chatty[0], precision="full")
+    stdout, _ = chat("Hello\n", "--model", "My/Chatty", "--cache-folder", str(tmp_path))
+    assert stdout.splitlines() == [answer(chatty[0], turns("Hello"), 12)[1]]
 
 
 def test_settings_change_as_it_runs(chat, chatty):

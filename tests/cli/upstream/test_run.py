@@ -8,7 +8,10 @@ from tokenizers import processors
 
 from flexspec import LLM, backends
 from flexspec.cli import main
+from flexspec.cli.upstream import meaning
 from flexspec.cli.upstream import run as run_module
+from flexspec.cli.upstream.flags import parse_flags
+from flexspec.system import gpus
 from tests.support import reference
 from tests.support.models import byte_tokenizer, edited_copy
 
@@ -173,6 +176,27 @@ def test_memory_flags_reach_the_backend_as_ceilings(command, jobs):
     command("-offload -offload-reserve-space-size 500 --max-new-tokens 1")
     found = [(job.max_gpu_memory, job.max_host_memory, job.offload) for job in jobs]
     assert found == [(21000, 1536, False), (None, None, True)]
+
+
+@pytest.mark.parametrize(
+    ("flag", "has_gpu", "dtype"),
+    [
+        ("--isolate", True, "float16"),
+        ("--use-full-precision", True, "float32"),
+        ("--device=cpu", True, "float32"),
+        ("--isolate", False, "float32"),
+        ("--dtype=float16", False, "float16"),
+    ],
+)
+def test_half_precision_is_the_default_on_a_gpu(monkeypatch, flag, has_gpu, dtype):
+    def query():
+        if not has_gpu:
+            raise gpus.NoGpuError("no GPU is visible")
+
+    monkeypatch.setattr(gpus, "query_cuda", query)
+    flags = parse_flags("incr_decoding", ["-llm-model", "m", "-prompt", "p", flag])
+    options = meaning.loading_options(flags)
+    assert (options["dtype"], options["isolate"]) == (dtype, flag == "--isolate")
 
 
 @pytest.mark.parametrize("bits", [4, 8])
