@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from flexspec.system.arch import OLDEST_ARCH
+
 from .cache import cache_root, publishing
 from .errors import CPU_ROUTE, BuildError
 
@@ -24,7 +26,6 @@ _WHEEL_ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 _CUBLAS_WHEELS = {12: {"nvidia-cublas-cu12": "12.8.4.1"}, 13: {"nvidia-cublas": "13.1.0.3"}}
 # Half a gigabyte that linking does not need.
 _NOT_COPIED = ("libcublasLt", "libnvblas")
-_OLDEST_ARCH = 70
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _local_toolkits() -> Iterator[Toolkit]:
         has_cublas = _has(compiler, "cublas_v2.h", "cublas", major)
         yield Toolkit(
             version[1],
-            tuple(sorted(arch for arch in archs if arch >= _OLDEST_ARCH)),
+            tuple(sorted(arch for arch in archs if arch >= OLDEST_ARCH)),
             compiler,
             compiler if has_cublas else Component.from_wheels(_CUBLAS_WHEELS[major]),
         )

@@ -7,12 +7,10 @@ from importlib.util import find_spec
 
 from ..errors import BackendError, OutOfMemoryError, warn_once
 from ..system import itt
+from ..system.reinstall import ADD_TORCH
 from . import flexflow, isolated
 from .forks import inherits_cuda
 from .job import Job, Loaded, Process
-
-# Naming the packages works wherever flexspec itself was installed from.
-ADD_TORCH = "pip install torch 'transformers>=5'"
 
 _ENGINE_KEEPS_MEMORY = (
     "The engine of an earlier load keeps its GPU memory until its process ends, even after "

@@ -1,11 +1,28 @@
 """What the engine was built from and for. Readable without loading native code."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..errors import BackendError
+from .arch import serves
+from .elf import is_cut_short
+from .reinstall import reinstall
+
 RECORD_NAME = "build.json"
+_NATIVE_FILES = ("libflexspec_engine.so", f"_engine{EXTENSION_SUFFIXES[0]}")
+
+
+class DamagedBuildError(BackendError):
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.fix}"
 
 
 @dataclass(frozen=True)
@@ -21,14 +38,54 @@ class BuildRecord:
     def cuda_major(self) -> int:
         return int(self.cuda_version.split(".")[0])
 
+    def serves(self, card: int) -> bool:
+        return any(serves(built, card) for built in self.archs)
+
 
 def native_folder() -> Path | None:
+    """A folder with nothing of the engine in it is what an uninstall left."""
     spec = find_spec("flexspec_native")
     folders = map(Path, spec.submodule_search_locations or []) if spec else []
-    return next((folder for folder in folders if (folder / RECORD_NAME).is_file()), None)
+    names = (RECORD_NAME, *_NATIVE_FILES)
+    return next((each for each in folders if any((each / name).exists() for name in names)), None)
 
 
 def read_build_record() -> BuildRecord | None:
     """None in the +cpu variant."""
     folder = native_folder()
-    return BuildRecord(**json.loads((folder / RECORD_NAME).read_bytes())) if folder else None
+    if folder is None:
+        return None
+    file = folder / RECORD_NAME
+    try:
+        return _parse(file.read_bytes())
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror})"
+    except (ValueError, RecursionError) as error:
+        problem = f"is damaged ({error})"
+    raise DamagedBuildError(f"the build record {file} {problem}", reinstall(damaged=True))
+
+
+def _parse(content: bytes) -> BuildRecord:
+    values = json.loads(content)
+    names = [field.name for field in fields(BuildRecord)]
+    for name in names:
+        if not isinstance(values, dict) or name not in values:
+            raise ValueError(f"it has no {name}")
+    archs, version = values["archs"], values["cuda_version"]
+    if not (isinstance(archs, list) and archs and all(type(arch) is int for arch in archs)):
+        raise ValueError(f"archs is {archs!r}")
+    if not (isinstance(version, str) and version.split(".")[0].isdecimal()):
+        raise ValueError(f"cuda_version is {version!r}")
+    return BuildRecord(**{name: values[name] for name in names})
+
+
+def damaged_files(record: BuildRecord) -> Iterator[DamagedBuildError]:
+    folder = native_folder()
+    for file in (folder / name for name in _NATIVE_FILES if folder):
+        try:
+            problem = "is cut short" if is_cut_short(file) else None
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
+        if problem:
+            fix = reinstall(record.archs, record.cuda_major, damaged=True)
+            yield DamagedBuildError(f"{file} {problem}", fix)

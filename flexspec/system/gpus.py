@@ -1,12 +1,14 @@
 """Finding GPUs. A build asks NVML what is installed; a run asks CUDA what it may use."""
 
 import ctypes
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import BackendError
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _MAJOR, _MINOR = 75, 76
+_WSL_FOLDER = "/usr/lib/wsl/lib"
 
 
 class NoGpuError(BackendError):
@@ -25,6 +27,12 @@ class Gpu:
 class Driver:
     cuda_major: int
     gpus: list[Gpu]
+    cuda_minor: int = 0
+
+    @property
+    def cuda(self) -> str:
+        """The newest CUDA that the driver runs."""
+        return f"{self.cuda_major}.{self.cuda_minor}"
 
 
 def query_nvml() -> Driver:
@@ -45,7 +53,7 @@ def query_nvml() -> Driver:
             gpus.append(Gpu(pynvml.nvmlDeviceGetName(handle), 10 * major + minor))
         if not gpus:
             raise NoGpuError("the NVIDIA driver sees no GPU")
-        return Driver(pynvml.nvmlSystemGetCudaDriverVersion() // 1000, gpus)
+        return _driver(pynvml.nvmlSystemGetCudaDriverVersion(), gpus)
     except pynvml.NVMLError as error:
         raise NoGpuError(f"the NVIDIA driver fails: {error}", driver_is_broken=True) from None
     finally:
@@ -66,11 +74,29 @@ def query_cuda() -> Driver:
         gpus.append(Gpu(name.value.decode(), 10 * major + minor))
     if not gpus:
         raise NoGpuError("no GPU is visible")
-    return Driver(cuda.integer("cuDriverGetVersion") // 1000, gpus)
+    return _driver(cuda.integer("cuDriverGetVersion"), gpus)
+
+
+def _driver(cuda_version: int, gpus: list[Gpu]) -> Driver:
+    return Driver(cuda_version // 1000, gpus, cuda_version % 1000 // 10)
+
+
+def driver_release() -> str | None:
+    """Such as 580.65.06. Only NVML knows it, and some containers have no NVML."""
+    nvml, text = _open_driver("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
+    if nvml is None or nvml.nvmlInit_v2():
+        return None
+    nvml.nvmlSystemGetDriverVersion(text, len(text))
+    nvml.nvmlShutdown()
+    return text.value.decode() or None
 
 
 def free_bytes(index: int) -> int:
-    """Free memory once a context exists. CUDA knows it for MIG slices too, unlike NVML."""
+    return free_and_total_bytes(index)[0]
+
+
+def free_and_total_bytes(index: int) -> tuple[int, int]:
+    """Once a context exists. CUDA knows them for MIG slices too, unlike NVML."""
     cuda = _Cuda()
     device = cuda.integer("cuDeviceGet", index)
     context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
@@ -81,15 +107,22 @@ def free_bytes(index: int) -> int:
         cuda.call("cuCtxPopCurrent_v2", ctypes.byref(context))
     finally:
         cuda.call("cuDevicePrimaryCtxRelease_v2", device)
-    return free.value
+    return free.value, total.value
+
+
+def _open_driver(soname: str) -> ctypes.CDLL | None:
+    for name in (soname, f"{_WSL_FOLDER}/{soname}"):
+        with suppress(OSError):
+            return ctypes.CDLL(name)
+    return None
 
 
 class _Cuda:
     def __init__(self) -> None:
-        try:
-            self._library = ctypes.CDLL("libcuda.so.1")
-        except OSError:
-            raise NoGpuError("there is no NVIDIA driver") from None
+        library = _open_driver("libcuda.so.1")
+        if library is None:
+            raise NoGpuError("there is no NVIDIA driver")
+        self._library = library
         self.call("cuInit", 0)
 
     def call(self, function: str, *arguments: object) -> None:

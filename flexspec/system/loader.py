@@ -1,21 +1,57 @@
 """Loads the engine. Its NVIDIA libraries are opened by path first, so no variable needs setting."""
 
-import contextlib
+import _ctypes
 import ctypes
 import functools
 import os
+import re
+import shutil
 import sys
 from collections.abc import Iterator
-from importlib import import_module
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
 from ..errors import BackendError
 from . import itt
-from .build_record import read_build_record
+from .build_record import damaged_files, read_build_record
+from .elf import is_cut_short
+from .mapped import loaded_library, path_of
+from .reinstall import reinstall
 
-# Each group comes from one folder, in this order: cuBLAS must get its own cuBLASLt.
-_GROUPS = (("cudart",), ("cublasLt", "cublas"))
+# By CUDA 12's wheel folder. A group comes from one folder, as cuBLAS needs its own cuBLASLt.
+_GROUPS = {"cuda_runtime": ("cudart",), "cublas": ("cublasLt", "cublas")}
+LOADED, ABSENT = "loaded", "not there"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    library: str
+    source: str
+    """process, torch, wheel, conda, toolkit or system: the order of the search."""
+    folder: str | None
+    outcome: str
+    """LOADED, ABSENT, or why it failed."""
+
+    def __str__(self) -> str:
+        place = f"{self.folder} ({self.source})" if self.folder else f"the {self.source}"
+        return f"{self.library} in {place}: {self.outcome}"
+
+
+attempts: list[Attempt] = []
+"""Of the latest load, in order."""
+
+
+class LoadError(BackendError):
+    def __init__(self, reason: str, fix: str, tried: list[Attempt]) -> None:
+        super().__init__(reason, fix, tried)
+        self.reason, self.fix, self.tried = reason, fix, tried
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.reason}. {self.fix}", *map(str, self.tried)])
 
 
 def runtime_wheels(cuda_major: int) -> list[str]:
@@ -27,45 +63,112 @@ def runtime_wheels(cuda_major: int) -> list[str]:
     ]
 
 
-def library_folders(cuda_major: int) -> Iterator[Path]:
-    """NVIDIA's wheels, then conda, then a toolkit."""
-    for entry in filter(None, sys.path):
-        for package in (f"cu{cuda_major}", "cuda_runtime", "cublas"):
-            yield Path(entry, "nvidia", package, "lib")
-    roots = [os.environ.get(name) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")]
-    for root in filter(None, [*roots, "/usr/local/cuda"]):
-        yield from (Path(root, "lib64"), Path(root, "lib"))
-
-
 @functools.cache
 def load_engine() -> ModuleType:
     record = read_build_record()
     if record is None:
         raise BackendError("this build of flexspec has no engine")
+    for damage in damaged_files(record):
+        raise damage
     itt.provide()
-    for group in _GROUPS:
-        _open([f"lib{name}.so.{record.cuda_major}" for name in group], record.cuda_major)
+    load_libraries(record.cuda_major)
     try:
         return import_module("flexspec_native._engine")
     except ImportError as error:
-        raise BackendError(f"the engine does not load: {error}. Reinstall flexspec.") from error
+        fix = reinstall(record.archs, record.cuda_major, damaged=True)
+        if re.search(r"symbol:? _*cu(da|blas)|version `libcu", str(error)):
+            fix = (
+                f"The CUDA libraries in use are older than its {record.cuda_version}. Update "
+                f"torch if they are its own, else run: {_pip(record.cuda_major, '--upgrade')}"
+            )
+        used = [attempt for attempt in attempts if attempt.outcome == LOADED]
+        raise LoadError(f"the engine does not load: {error}", fix, used) from error
 
 
-def _open(sonames: list[str], cuda_major: int) -> None:
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(sonames[-1], os.RTLD_NOLOAD)
-        return  # torch or the user has loaded a copy, and two would clash
-    folders = [each for each in library_folders(cuda_major) if (each / sonames[-1]).is_file()]
-    failures = []
-    for prefix in [*(f"{folder}/" for folder in folders), ""]:  # last, the system's own search
-        try:
-            for soname in sonames:
-                ctypes.CDLL(prefix + soname)
-            return
-        except OSError as error:
-            failures.append(str(error))
-    wheels = " ".join(f"'{wheel}'" for wheel in runtime_wheels(cuda_major))
-    raise BackendError(
-        f"cannot load {sonames[-1]} from NVIDIA's wheels, conda, a CUDA toolkit or the system "
-        f"({'; '.join(failures)}). Add it with: pip install {wheels}"
-    )
+def load_libraries(cuda_major: int) -> None:
+    attempts.clear()
+    for package, names in _GROUPS.items():
+        sonames = [f"lib{name}.so.{cuda_major}" for name in names]
+        if not _load_group(sonames, _folders(package, cuda_major)):
+            tried = [attempt for attempt in attempts if attempt.library in sonames]
+            # pip would leave a damaged wheel as it is.
+            flags = ["--force-reinstall"] if _has_wheels(cuda_major) else []
+            fix = f"Add it with: {_pip(cuda_major, *flags)}"
+            raise LoadError(f"cannot load {sonames[-1]}", fix, tried)
+
+
+def _has_wheels(cuda_major: int) -> bool:
+    names = (wheel.partition(">")[0] for wheel in runtime_wheels(cuda_major))
+    return any(any(metadata.distributions(name=name)) for name in names)
+
+
+def _pip(cuda_major: int, *flags: str) -> str:
+    return " ".join(["pip install", *(f"'{each}'" for each in runtime_wheels(cuda_major)), *flags])
+
+
+def _load_group(sonames: list[str], folders: Iterator[tuple[str, Path]]) -> bool:
+    # torch or the user may have loaded a copy, and a second would clash with it.
+    present = {name: path_of(found).parent for name in sonames if (found := loaded_library(name))}
+    for name in sonames:
+        folder = str(present[name]) if name in present else None
+        attempts.append(Attempt(name, "process", folder, LOADED if folder else ABSENT))
+    wanted = [name for name in sonames if name not in present]
+    if not wanted:
+        return True
+    sources: dict[Path | None, str] = dict.fromkeys(present.values(), "process")
+    for source, place in [*folders, ("system", None)]:
+        sources.setdefault(place, source)
+    return any(_load_from(place, source, wanted) for place, source in sources.items())
+
+
+def _load_from(folder: Path | None, source: str, sonames: list[str]) -> bool:
+    """With no folder, the linker searches: LD_LIBRARY_PATH, then its cache."""
+    opened: dict[str, ctypes.CDLL] = {}
+    try:
+        for name in sonames:
+            if folder and is_cut_short(folder / name):
+                raise OSError("the file is cut short")
+        for name in sonames:
+            opened[name] = ctypes.CDLL(str(folder / name) if folder else name)
+    except OSError as error:
+        absent = isinstance(error, FileNotFoundError | NotADirectoryError)
+        absent = absent or str(error).startswith(f"{name}: cannot open shared object file")
+        outcome = ABSENT if absent else error.strerror or str(error)
+        attempts.append(Attempt(name, source, str(folder) if folder else None, outcome))
+        # Left loaded, this folder's cuBLASLt would serve the next folder's cuBLAS.
+        for library in opened.values():
+            _ctypes.dlclose(library._handle)
+        return False
+    for name, library in opened.items():
+        attempts.append(Attempt(name, source, str(path_of(library).parent), LOADED))
+    return True
+
+
+def _folders(package: str, cuda_major: int) -> Iterator[tuple[str, Path]]:
+    def wheels(site: Path) -> list[Path]:
+        return [site / "nvidia" / name / "lib" for name in (f"cu{cuda_major}", package)]
+
+    # The first copy serves both, and torch may be imported later: it accepts only its own.
+    if torch := _torch_folder():
+        yield from (("torch", folder) for folder in (torch / "lib", *wheels(torch.parent)))
+    for site in (Path(entry).absolute() for entry in sys.path if entry):
+        if site.name.endswith("-packages") or os.path.isdir(site / "nvidia"):
+            yield from (("wheel", folder) for folder in wheels(site))
+    # A notebook's kernel runs conda's Python without activating the environment.
+    own_prefix = sys.base_prefix if os.path.isdir(f"{sys.base_prefix}/conda-meta") else None
+    for root in filter(None, [os.environ.get("CONDA_PREFIX"), own_prefix]):
+        yield "conda", Path(root, "lib").absolute()
+    nvcc = shutil.which("nvcc")
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    toolkits += [nvcc and str(Path(nvcc).resolve().parent.parent), "/usr/local/cuda"]
+    for root in filter(None, toolkits):
+        yield from (("toolkit", Path(root, name).absolute()) for name in ("lib64", "lib"))
+
+
+def _torch_folder() -> Path | None:
+    """None unless torch is built for CUDA. It is not imported."""
+    with suppress(ImportError, ValueError):
+        spec = find_spec("torch")
+        if spec and spec.origin and any(Path(spec.origin).parent.glob("lib/libtorch_cuda*.so")):
+            return Path(spec.origin).parent
+    return None

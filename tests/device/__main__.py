@@ -9,12 +9,18 @@ from flexspec.system.arch import parse_arch
 from .install import Card, environment
 
 
+def version(text):
+    major, _, minor = text.partition(".")
+    return int(major), int(minor or 0)
+
+
 def main():
     parser = argparse.ArgumentParser(
         prog="python -m tests.device", description="Run a command on an emulated CUDA device."
     )
     parser.add_argument("--arch", type=parse_arch, default=Card.arch, help="the card it claims")
     parser.add_argument("--memory", type=int, default=Card.memory, help="MiB, allocated lazily")
+    parser.add_argument("--cuda", type=version, default=Card.cuda, help="its driver's, as in 12.8")
     parser.add_argument(
         "--no-compute", action="store_true", help="skip kernels, to time the host alone"
     )
@@ -22,7 +28,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.memory <= 0:
         parser.error("--memory must be positive")
-    card = Card(arguments.arch, arguments.memory, compute=not arguments.no_compute)
+    card = Card(arguments.arch, arguments.memory, not arguments.no_compute, arguments.cuda)
     try:
         os.execvpe(arguments.command[0], arguments.command, environment(card))
     except OSError as error:

@@ -20,6 +20,8 @@ class Card:
     arch: int = 89
     memory: int = 32760
     compute: bool = True
+    cuda: tuple[int, int] = (13, 0)
+    """The newest that its driver runs."""
 
 
 def environment(card):
@@ -34,6 +36,7 @@ def environment(card):
         "EMULATED_ARCH": str(card.arch),
         "EMULATED_MEMORY": str(card.memory),
         "EMULATED_COMPUTE": str(int(card.compute)),
+        "EMULATED_DRIVER": str(1000 * card.cuda[0] + 10 * card.cuda[1]),
         # What the card needs to translate a kernel, whatever the command does to its PATH.
         "EMULATED_CACHE": str(cache()),
         "EMULATED_PYTHON": sys.executable,

@@ -1,6 +1,7 @@
 """FlexFlow's kernels, in this process. Native code loads only when a model does."""
 
+from ...system.obstacles import Obstacle
 from .engine import can_hold, load
-from .support import Obstacle, obstacles
+from .support import obstacles
 
 __all__ = ["Obstacle", "can_hold", "load", "obstacles"]

@@ -20,13 +20,13 @@ inline char const* setting(char const* name) {
 
 inline int card_arch() { return std::atoi(setting("EMULATED_ARCH")); }
 inline size_t card_bytes() { return size_t(std::atol(setting("EMULATED_MEMORY"))) << 20; }
+inline int driver_version() { return std::atoi(setting("EMULATED_DRIVER")); }
 inline bool card_computes() {
   static bool const computes = std::atoi(setting("EMULATED_COMPUTE"));
   return computes;
 }
 
 constexpr char kCardName[] = "Emulated GPU";
-constexpr int kDriverVersion = 13000;
 constexpr int kOutOfMemory = 2;
 
 struct Dim3 {

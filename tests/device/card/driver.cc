@@ -56,7 +56,7 @@ API cuInit(unsigned) {
   dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
   return hidden() ? kNoDevice : 0;
 }
-API cuDriverGetVersion(int* version) { return answer(version, kDriverVersion); }
+API cuDriverGetVersion(int* version) { return answer(version, driver_version()); }
 API cuGetErrorName(int, char const** name) { return answer(name, "emulated error"); }
 API cuGetErrorString(int, char const** text) { return answer(text, "emulated error"); }
 

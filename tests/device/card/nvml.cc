@@ -18,9 +18,14 @@ SUCCEEDS(nvmlInit_v2)
 SUCCEEDS(nvmlInitWithFlags)
 SUCCEEDS(nvmlShutdown)
 
-API nvmlSystemGetCudaDriverVersion(int* version) { return *version = kDriverVersion, 0; }
-API nvmlSystemGetCudaDriverVersion_v2(int* version) { return *version = kDriverVersion, 0; }
-API nvmlSystemGetDriverVersion(char* out, unsigned size) { return answer_text(out, size, "580.0"); }
+API nvmlSystemGetCudaDriverVersion(int* version) { return *version = driver_version(), 0; }
+API nvmlSystemGetCudaDriverVersion_v2(int* version) { return *version = driver_version(), 0; }
+API nvmlSystemGetDriverVersion(char* out, unsigned size) {
+  return answer_text(out, size,
+                     driver_version() >= 13000   ? "580.0"
+                     : driver_version() >= 12000 ? "570.0"
+                                                 : "520.0");
+}
 
 API nvmlDeviceGetCount_v2(unsigned* count) { return *count = 1, 0; }
 API nvmlDeviceGetHandleByIndex_v2(unsigned index, void** handle) {
