@@ -1,5 +1,6 @@
 """A model's name is a folder, or else an id in the FlexFlow cache, or else one on the hub."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -69,7 +70,7 @@ def fingerprint(name: str, cache_folder: str | None = None) -> object:
 
 
 def stamps(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    stats = {file: file.stat() for file in files if file.is_file()}
+    stats = {file: file.stat() for file in files if os.path.isfile(file)}
     return {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
 
 

@@ -8,14 +8,13 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
+from ..errors import warn_once
 from .files import optional_json, read_json, read_text
 from .sentencepiece_model import SentencePieceModel
 
 Settings = dict[str, Any]
 
 _BYTE_LEVEL_TYPES = ("gpt2", "llama", "opt")
-# These were trained with a first token, which old or sparse files do not always ask for.
-_TYPES_WITH_BOS = ("llama", "opt")
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -27,6 +26,7 @@ def convert(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer | N
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
     kind, family = str(named).lower().removesuffix("fast"), config.get("model_type")
     has_model = (folder / "tokenizer.model").is_file()
+    flags: Settings = {}
     if family == "llama" and has_model and kind in ("", "llamatokenizer"):
         model = SentencePieceModel(folder / "tokenizer.model")
         if kind:
@@ -34,17 +34,19 @@ def convert(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer | N
             pipeline = model.as_llama_tokenizer(prefix_space, bool(settings.get("legacy")))
         else:
             pipeline = model.as_trained(bool(settings.get("legacy", True)))
-        defaults, controls = model.named_tokens, model.control_tokens
+            flags["normalized"] = False  # so that the text after one is normalised by itself
+        defaults, controls, needs_bos = model.named_tokens, model.control_tokens, True
     elif family in _BYTE_LEVEL_TYPES and kind in ("", "gpt2tokenizer"):
         pipeline = _byte_level(folder, bool(settings.get("add_prefix_space")))
-        defaults, controls = _byte_level_defaults(pipeline, config), []
+        defaults, controls, needs_bos = _byte_level_defaults(pipeline, config), [], family == "opt"
     else:
         return None
     # The first LLaMA conversions saved their special tokens as empty text.
     settings |= {role: text for role, text in defaults.items() if not _text(settings.get(role))}
-    pipeline.add_tokens(_added_tokens(folder, settings, controls))
+    pipeline.add_tokens(_added_tokens(folder, settings, controls, flags))
     pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    settings.setdefault("add_bos_token", family in _TYPES_WITH_BOS)
+    # LLaMA and OPT were trained with a first token, which sparse files do not ask for.
+    settings.setdefault("add_bos_token", needs_bos)
     pipeline.post_processor = _frame(pipeline, settings)
     return pipeline
 
@@ -72,14 +74,29 @@ def _byte_level(folder: Path, prefix_space: bool) -> tokenizers.Tokenizer:
                 f"line {number} of {merges_file} does not join two pieces of vocab.json"
             )
         merges.append(pair)
+    if lost := _lost_merge(vocab, merges):
+        warn_once(f"{merges_file} seems too short: none of its lines makes the piece {lost!r}")
     pipeline = tokenizers.Tokenizer(models.BPE(vocab, merges))
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
 
 
+def _lost_merge(vocab: Settings, merges: list[tuple[str, ...]]) -> str | None:
+    """A piece that two others would make. The file has no other sign of being cut short."""
+    unmade = sorted(vocab.keys() - map("".join, merges))
+    return next(
+        (
+            piece
+            for piece in unmade
+            if any(piece[:cut] in vocab and piece[cut:] in vocab for cut in range(1, len(piece)))
+        ),
+        None,
+    )
+
+
 def _byte_level_defaults(pipeline: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Settings:
-    if config.get("model_type") == "gpt2":
+    if config.get("model_type") != "opt":
         return dict.fromkeys(_ROLES[:3], "<|endoftext|>")
     usual = {"bos_token": "</s>", "eos_token": "</s>", "pad_token": "<pad>"}
     found: Settings = {
@@ -92,8 +109,13 @@ def _byte_level_defaults(pipeline: tokenizers.Tokenizer, config: Mapping[str, An
     return found
 
 
-def _added_tokens(folder: Path, settings: Settings, controls: list[AddedToken]) -> list[AddedToken]:
-    """In the order that gives those outside the vocabulary their ids."""
+def _added_tokens(
+    folder: Path, settings: Settings, controls: list[str], overrides: Settings
+) -> list[AddedToken]:
+    """In the order that gives those outside the vocabulary their ids.
+
+    `overrides` are flags for the tokens that are saved with an id.
+    """
     keys = [*_ROLES, *(key for key in settings if key.endswith("_token") and key not in _ROLES)]
     named = [settings[key] for key in keys if _text(settings.get(key))]
     for key in _LISTS:
@@ -106,11 +128,15 @@ def _added_tokens(folder: Path, settings: Settings, controls: list[AddedToken]) 
         ids = optional_json(folder / "added_tokens.json", str(folder))
         numbered = {i: text for text, i in ids.items()}
     tokens: dict[str, AddedToken] = {}
-    for saved in [*(numbered[i] for i in sorted(numbered)), *named]:
+    for saved, forced in [
+        *((numbered[i], overrides) for i in sorted(numbered)),
+        *((text, {"special": True, "normalized": False}) for text in controls),
+        *((token, {}) for token in named),
+    ]:
         flags = {f: saved[f] for f in _FLAGS if f in saved} if isinstance(saved, dict) else {}
         flags["special"] = flags.get("special") or _text(saved) in special
-        tokens.setdefault(_text(saved), AddedToken(_text(saved), **flags))
-    return [*tokens.values(), *(token for token in controls if token.content not in tokens)]
+        tokens.setdefault(_text(saved), AddedToken(_text(saved), **flags | forced))
+    return list(tokens.values())
 
 
 def _frame(pipeline: tokenizers.Tokenizer, settings: Settings) -> Any:

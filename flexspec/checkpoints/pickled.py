@@ -68,6 +68,10 @@ class _Unpickler(pickle.Unpickler):
                 return lambda *arguments: _View(*arguments[:4])
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
+            case "torch._tensor", "_rebuild_from_type_v2":
+                return lambda rebuild, _type, arguments, _state: rebuild(*arguments)
+            case ("torch", "Tensor" | "Size") | ("_codecs", "encode"):  # not weights
+                return lambda *_: None
             case "torch" | "torch.cuda", _ if name in _STORAGE_TYPES:
                 return _STORAGE_TYPES[name]
         raise _Refused(f"{module}.{name}")

@@ -35,9 +35,8 @@ class SentencePieceModel:
         }
 
     @property
-    def control_tokens(self) -> list[AddedToken]:
-        pieces = self._pieces(self._kinds.CONTROL)
-        return [AddedToken(piece, special=True, normalized=False) for piece in pieces]
+    def control_tokens(self) -> list[str]:
+        return self._pieces(self._kinds.CONTROL)
 
     def as_llama_tokenizer(self, prefix_space: bool, legacy: bool) -> tokenizers.Tokenizer:
         """As transformers' LlamaTokenizer, which ignores the scores and settings in the file."""

@@ -1,6 +1,7 @@
 """Tokenizers. Only rare kinds without a tokenizer.json need transformers."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,7 +49,7 @@ class Tokenizer:
 
 def vocabulary_file(folder: Path) -> Path | None:
     files = (folder / name for name in _VOCABULARY_FILES)
-    return next((file for file in files if file.is_file()), None)
+    return next((file for file in files if os.path.isfile(file)), None)
 
 
 def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:

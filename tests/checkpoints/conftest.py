@@ -2,6 +2,7 @@ import pytest
 
 from flexspec.errors import warn_once
 from tests.support.flexflow_cache import save_cacheable
+from tests.support.models import edited_copy
 
 
 @pytest.fixture(autouse=True)
@@ -13,10 +14,19 @@ def _fresh_warnings():
 def sources(tmp_path_factory):
     """For each family that a cache can hold, a target and a partly wrong drafter."""
     folder = tmp_path_factory.mktemp("sources")
-    return {
+    found = {
         family: [save_cacheable(folder / f"{family}{n}", family, noise=n) for n in (0, 0.08)]
         for family in ("llama", "opt")
     }
+
+    def say_only_valid_utf8(weights):
+        weights["lm_head.weight"][3 + 128 : 3 + 256] = 0
+
+    found["llama"] = [
+        edited_copy(each, folder / f"valid-{each.name}", say_only_valid_utf8)
+        for each in found["llama"]
+    ]
+    return found
 
 
 @pytest.fixture

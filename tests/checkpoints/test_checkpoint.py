@@ -163,3 +163,16 @@ def test_an_older_tokenizer_is_converted(tiny, tmp_path):
     (folder / "vocab.json").write_text(json.dumps(byte_tokenizer().get_vocab()))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     assert Checkpoint(str(folder)).tokenizer.encode("a b") == byte_tokenizer().encode("a b").ids
+
+
+def test_an_unknown_id_is_asked_for_once(monkeypatch):
+    online = []
+
+    def download(name, local_files_only, **_):
+        online.extend([] if local_files_only else [name])
+        raise OSError("not cached" if local_files_only else "404")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ModelError, match="404"):
+        Checkpoint("me/absent")
+    assert online == ["me/absent"]
