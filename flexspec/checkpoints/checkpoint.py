@@ -148,7 +148,7 @@ class Checkpoint:
         # Offline, a cache without the chat template still serves everything but chat.
         self._lacks_templates = True
         with suppress(ModelError):
-            return download(self.name, _SMALL_FILES, offline=True)
+            return download(self.name, _SMALL_FILES, local_files_only=True)
         if cache.named_by is None:
             raise failure
         held = ", ".join(entry.id for entry in cache.entries()) or "no models"

@@ -12,19 +12,25 @@ def read_text(file: Path, model: str) -> str:
         content = file.read_bytes()
         return content.decode(json.detect_encoding(content))
     except OSError as error:
-        raise ModelError(f"{model}: cannot read {file}: {error}") from error
+        raise ModelError(f"{model}: cannot read {_place(file)}: {error}") from error
     except UnicodeError as error:
-        raise ModelError(f"{model}: cannot read {file}: {error}. Save it as UTF-8.") from error
+        raise ModelError(
+            f"{model}: cannot read {_place(file)}: {error}. Save it as UTF-8."
+        ) from error
 
 
 def read_json(file: Path, model: str) -> dict[str, Any]:
     try:
         content = json.loads(read_text(file, model))
     except ValueError as error:
-        raise ModelError(f"{model}: cannot read {file}: {error}") from error
+        raise ModelError(f"{model}: cannot read {_place(file)}: {error}") from error
     if not isinstance(content, dict):
-        raise ModelError(f"{model}: {file} does not hold a JSON object")
+        raise ModelError(f"{model}: {_place(file)} does not hold a JSON object")
     return content
+
+
+def _place(file: Path) -> str:
+    return f"{file.name} in {file.parent}"
 
 
 def optional_json(file: Path, model: str) -> dict[str, Any]:

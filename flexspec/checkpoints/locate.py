@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..errors import ModelError, warn_once
 from .flexflow_cache import Cache, Entry
@@ -74,9 +75,7 @@ def stamps(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     return {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
 
 
-def download(
-    name: str, patterns: list[str], snapshot: Path | None = None, offline: bool = False
-) -> Path:
+def download(name: str, patterns: list[str], snapshot: Path | None = None, **options: Any) -> Path:
     """Fetch the files that match into the hub's cache, from the same commit as `snapshot`."""
     from huggingface_hub import snapshot_download
 
@@ -87,7 +86,7 @@ def download(
                 revision=snapshot.name if snapshot else None,
                 allow_patterns=patterns,
                 ignore_patterns=_IN_SUBFOLDERS,
-                local_files_only=offline,
+                **options,
             )
         )
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's

@@ -1,7 +1,7 @@
 """Tokenizers from before tokenizer.json, put together as transformers would, without it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ def _byte_level(folder: Path, prefix_space: bool) -> tokenizers.Tokenizer:
     return pipeline
 
 
-def _lost_merge(vocab: Settings, merges: list[tuple[str, ...]]) -> str | None:
+def _lost_merge(vocab: Settings, merges: Iterable[tuple[str, ...]]) -> str | None:
     """A piece that two others would make. The file has no other sign of being cut short."""
     unmade = sorted(vocab.keys() - map("".join, merges))
     return next(

@@ -168,7 +168,7 @@ def test_an_older_tokenizer_is_converted(tiny, tmp_path):
 def test_an_unknown_id_is_asked_for_once(monkeypatch):
     online = []
 
-    def download(name, local_files_only, **_):
+    def download(name, local_files_only=False, **_):
         online.extend([] if local_files_only else [name])
         raise OSError("not cached" if local_files_only else "404")
 

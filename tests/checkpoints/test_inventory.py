@@ -58,7 +58,7 @@ def test_each_fault_of_a_flexflow_cache_is_listed_beside_the_others(sources, tmp
     assert alone["notes"][0].startswith("half-precision is not used: ")
     expected = {
         "a/files": [f"{weights['files']}/norm_weight is missing", "output_weight is too short"],
-        "a/config": [f"cannot read {cache}/configs/a/config/config.json"],
+        "a/config": [f"cannot read config.json in {cache}/configs/a/config"],
         "a/no-config": [f"{cache}/configs/a/no-config/config.json is missing"],
         "a/no-weights": [f"{weights['no-weights']} is missing"],
         "a/tokenizer": ["tokenizer.model is too short"],
