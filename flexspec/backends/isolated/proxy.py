@@ -33,7 +33,9 @@ def load(loader: Loader, job: Job) -> Loaded:
     try:
         answer: tuple[Loaded, list[Traits]] = child.ask(Load(loader, job))
         loaded, traits = answer
-        models = [ProxyModel(child, i, each, loaded.slots) for i, each in enumerate(traits)]
+        models: list[Model] = [
+            ProxyModel(child, i, each, loaded.slots) for i, each in enumerate(traits)
+        ]
         return replace(loaded, models=models, process=child)
     except BaseException:
         child.close()  # the traceback would keep it alive
