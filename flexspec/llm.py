@@ -52,7 +52,7 @@ class LLM:
         self.max_batch: int = min(settings.max_batch or loaded.slots, loaded.slots)
         if self.max_batch < (settings.max_batch or 0):
             warn_once(
-                f"max_batch is {settings.max_batch}, but the engine of this process has "
+                f"max_batch is {settings.max_batch}, but the backend has room for "
                 f"{loaded.slots} slots. Further prompts wait their turn."
             )
         target, *others = loaded.models

@@ -9,6 +9,11 @@ from transformers import DynamicCache
 _SPARE_CELLS = 64
 
 
+def capacity(cells: int) -> int:
+    """What a buffer grows to when it must hold `cells`."""
+    return cells + cells // 4 + _SPARE_CELLS
+
+
 class Cells:
     """A slot's keys and values, as [1, head, cell, channel] for each layer.
 
@@ -25,7 +30,7 @@ class Cells:
         end = start + count
         buffer = self._buffers.get(name)
         if buffer is None or buffer.shape[2] < end:
-            grown = states.new_empty(1, heads, end + end // 4 + _SPARE_CELLS, channels)
+            grown = states.new_empty(1, heads, capacity(end), channels)
             if buffer is not None:
                 grown[:, :, :start] = buffer[:, :, :start]
             buffer = self._buffers[name] = grown

@@ -1,29 +1,45 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import BackendError, OptionError
-from ..job import DEFAULT_SLOTS, Job, Loaded
+from ...checkpoints import Checkpoint
+from ...errors import BackendError, OptionError, OutOfMemoryError
+from ..job import Job, Loaded
 from ..seam import Model
+from . import memory
 from .config import context, family, read_config, windows
 from .families import Family
 from .network import Network
+from .offload import place
 from .path_model import PathModel
 from .quantization import check_quantization
 from .readers import CopyingReader, TruncatingReader
+from .sizes import measure
 from .tree_model import TreeModel
 from .weights import load_network
 
 
+class _Source(NamedTuple):
+    checkpoint: Checkpoint
+    config: Any
+    quantization: Any
+
+    @property
+    def weights(self) -> tuple[Path, bool]:
+        """Models for which this is the same share a network."""
+        return self.checkpoint.folder, self.quantization is None
+
+
 def load(job: Job) -> Loaded:
     device = _device(job)
-    plans = []
+    sources = []
     for i, checkpoint in enumerate(job.checkpoints):
         config = read_config(checkpoint)
         requested = None if i else job.quantization_config
-        plans.append((checkpoint, config, check_quantization(checkpoint.name, config, requested)))
-    limit = context(plans[0][1])
+        quantization = check_quantization(checkpoint.name, config, requested)
+        sources.append(_Source(checkpoint, config, quantization))
+    limit = context(sources[0].config)
     if job.max_length and job.max_length > limit:
         raise OptionError(
             f"max_length is {job.max_length}, but the torch backend serves "
@@ -32,16 +48,51 @@ def load(job: Job) -> Loaded:
     for checkpoint in job.checkpoints:
         checkpoint.fetch_weights()
     dtype = "float32" if job.dtype == "auto" and device.type == "cpu" else job.dtype
-    slots = job.slots or DEFAULT_SLOTS
-    networks: dict[tuple[Path, bool], Network] = {}
+    plan = _plan(job, sources, limit, dtype, _free_bytes(device))
+    networks = {sources[0].weights: _network(sources[0], dtype, device, plan.resident)}
     models = []
-    for checkpoint, config, quantization in plans:
-        weights = (checkpoint.folder, quantization is None)
-        if weights not in networks:
-            networks[weights] = load_network(checkpoint, config, dtype, device, quantization)
-        models.append(_model(checkpoint.name, networks[weights], config, slots))
-    target = next(iter(networks.values()))
-    return Loaded(models, job.max_length or limit, slots, target.dtype != torch.float32)
+    for source in sources:
+        if source.weights not in networks:
+            networks[source.weights] = _network(source, dtype, device)
+        network = networks[source.weights]
+        models.append(_model(source.checkpoint.name, network, source.config, plan.slots))
+    target = networks[sources[0].weights]
+    return Loaded(models, plan.max_length, plan.slots, target.dtype != torch.float32)
+
+
+def _free_bytes(device: torch.device) -> int | None:
+    """None on the CPU, where the weights are in host memory whatever the options."""
+    if device.type == "cpu":
+        return None
+    torch.cuda.empty_cache()  # what closed models held
+    return torch.cuda.mem_get_info(device.index)[0]
+
+
+def _plan(
+    job: Job, sources: list[_Source], limit: int, dtype: str, free_bytes: int | None
+) -> memory.Plan:
+    if free_bytes is None:
+        return memory.unlimited(job, limit)
+    sizes = {
+        each.weights: measure(each.checkpoint, each.config, dtype, each.quantization)
+        for each in sources
+    }
+    cell = sum(sizes[each.weights].cell for each in sources)
+    return memory.plan(job, limit, list(sizes.values()), cell, free_bytes)
+
+
+def _network(
+    source: _Source, dtype: str, device: torch.device, resident: int | None = None
+) -> Network:
+    checkpoint, config, quantization = source
+    if resident is None:
+        return load_network(checkpoint, config, dtype, device, quantization)
+    module = load_network(checkpoint, config, dtype, torch.device("cpu"), quantization).module
+    try:
+        place(module, device, resident)
+    except torch.OutOfMemoryError as error:  # another program took it meanwhile
+        raise OutOfMemoryError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+    return Network(module)
 
 
 def _model(name: str, network: Network, config: Any, slots: int) -> Model:

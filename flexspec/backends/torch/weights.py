@@ -7,7 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from ...checkpoints import Checkpoint, MappedTensors, Stored
-from ...errors import BackendError, ModelError
+from ...errors import BackendError, ModelError, OutOfMemoryError
 from .config import attention_implementation
 from .network import Network
 from .quantization import check_scales, stored_quantization
@@ -49,7 +49,7 @@ def load_network(
             module.to(device)
         _align(module)
     except torch.OutOfMemoryError as error:
-        raise BackendError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+        raise OutOfMemoryError(f"{checkpoint.name} does not fit on {device}: {error}") from error
     except ImportError as error:  # transformers' message has the pip command
         raise BackendError(f"{checkpoint.name} needs another package: {error}") from error
     except Exception as error:  # from safetensors, pickle, torch or transformers

@@ -1,17 +1,25 @@
 """Every served model type, and the settings within a type, against plain transformers."""
 
 import pytest
+import torch
+from numpy.testing import assert_allclose
 
 from flexspec import LLM, OptionError
+from flexspec.backends.seam import Extension
+from flexspec.backends.torch.config import read_config
 from flexspec.backends.torch.families import FAMILIES
+from flexspec.backends.torch.offload import place
 from flexspec.backends.torch.path_model import PathModel
+from flexspec.backends.torch.sizes import measure
 from flexspec.backends.torch.tree_model import TreeModel
+from flexspec.checkpoints import Checkpoint
 from tests.support import reference
 from tests.support.child import open_models
 from tests.support.models import edited_copy
 from tests.test_llm import PROMPT, assert_speculates
 
 from .exactness import assert_exact
+from .test_offload import bytes_on_card
 from .tiny_families import CONTEXT, save_tiny
 
 COMMON_TYPES = "gemma gpt2 gpt_neox granite llama mistral olmo2 opt phi qwen2 qwen3"
@@ -29,8 +37,17 @@ def load(folder):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_type_gives_plain_logits(tmp_path, model_type):
-    assert_exact(load(save_tiny(tmp_path, model_type)), tmp_path)
+def test_every_type_gives_plain_logits_resident_or_offloaded(tmp_path, model_type):
+    model = load(save_tiny(tmp_path, model_type))
+    assert_exact(model, tmp_path)
+    # A type that read a layer's weights outside its turn would get another layer's.
+    module, checkpoint = model.network.module, Checkpoint(str(tmp_path))
+    sizes = measure(checkpoint, read_config(checkpoint), "auto", None)
+    place(module, torch.device("cpu"), resident=0)
+    assert bytes_on_card(module) == pytest.approx(sizes.fixed + max(sizes.layers), rel=0.1)
+    model.release(0)
+    [scores] = model.extend([Extension(0, PROMPT)], logits=True)
+    assert_allclose(scores.logits, reference.logits(tmp_path, PROMPT), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,88 @@
+"""Whether a job fits on the card, and how many of the target's layers stay there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...errors import OutOfMemoryError
+from ...system.memory import MIB, amount, gpu_budget, require_host_memory
+from ..job import DEFAULT_SLOTS, Job
+from ..seam import CHUNK
+from .cache import capacity
+from .sizes import Sizes
+
+# For cuBLAS and the activations of a pass. Like the engine's libraries, outside any ceiling.
+WORKING_BYTES = 512 * MIB
+# Where the KV cache competes with weights, and no max_length is given.
+_DEFAULT_MAX_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    max_length: int
+    slots: int
+    resident: int | None = None
+    """How many of the target's layers stay on the card. None is the whole model."""
+
+
+def unlimited(job: Job, context: int) -> Plan:
+    """KV caches grow with the text, and a batch that runs out of memory is halved."""
+    return Plan(job.max_length or context, job.slots or DEFAULT_SLOTS)
+
+
+def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_bytes: int) -> Plan:
+    """The target is the first of `networks`. `cell` is a token's bytes in all the KV caches."""
+    target, usable = networks[0], free_bytes - WORKING_BYTES
+    layers = len(target.layers)
+
+    def needed(resident: int, length: int, slots: int = 1) -> int:
+        stage = max(target.layers[resident:], default=0)
+        others = sum(each.fixed + sum(each.layers) for each in networks[1:])
+        weights = target.fixed + sum(target.layers[:resident]) + stage + others
+        return weights + slots * capacity(length) * cell
+
+    shortest = job.max_length or min(context, CHUNK)
+    least = needed(0 if job.offload else layers, shortest)
+    ceiling = (job.max_gpu_memory or 0) * MIB
+    if least > usable or 0 < ceiling < least:
+        could_offload = needed(0, shortest) <= min(usable, ceiling or usable)
+        raise _refusal(job, target, least, free_bytes, could_offload)
+
+    budget = max(least, min(usable, gpu_budget(free_bytes, job.max_gpu_memory)))
+    ceiling_binds = 0 < ceiling < usable
+    length, resident = job.max_length or min(context, _DEFAULT_MAX_LENGTH), layers
+    while job.offload and resident and needed(resident, length, job.slots or 1) > budget:
+        resident -= 1
+    if resident == layers and not ceiling_binds:
+        return unlimited(job, context)
+    while needed(resident, length) > budget:
+        length -= 1
+    slots = job.slots or DEFAULT_SLOTS
+    while needed(resident, length, slots) > budget:
+        slots -= 1
+    if resident == layers:
+        return Plan(length, slots)
+    require_host_memory(sum(target.layers[resident:]), job.max_host_memory)
+    return Plan(length, slots, resident)
+
+
+def _refusal(
+    job: Job, target: Sizes, least: int, free_bytes: int, could_offload: bool
+) -> OutOfMemoryError:
+    if least + WORKING_BYTES > free_bytes:
+        problem = f"{amount(least + WORKING_BYTES)} needed, {amount(free_bytes)} free"
+        remedies = ["free the GPU of other work"]
+    else:
+        problem = (
+            f"{amount(least)} needed, {amount(free_bytes)} free, and max_gpu_memory (-ll:fsize) "
+            f"is {job.max_gpu_memory} MiB"
+        )
+        remedies = ["raise that or leave it out"]
+    remedies += ["use offload=True"] if could_offload else []
+    remedies += ["lower max_length"] if (job.max_length or 0) > CHUNK else []
+    remedies += ["use dtype 'float16'"] if target.item > 2 else []
+    remedies += ["drop a drafter"] if len(job.checkpoints) > 1 else []
+    note = " Quantised weights cannot be offloaded." if job.offload and target.is_quantized else ""
+    return OutOfMemoryError(
+        f"not enough GPU memory: {problem}.{note} You can {', '.join(remedies)}, or choose a "
+        "smaller model."
+    )
