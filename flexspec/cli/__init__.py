@@ -22,6 +22,7 @@ COMMANDS = {
     "chat": "talk to a model",
     "incr_decoding": "FlexFlow's program of that name, with its flags",
     "spec_infer": "likewise, with a drafter",
+    "doctor": "check this install and machine, and say how to mend them",
     "models": "list the cached models",
 }
 

@@ -16,13 +16,18 @@ def gpu_budget(free_bytes: int, ceiling_mib: int | None) -> int:
         return share
     if ceiling_mib * MIB <= free_bytes:
         return ceiling_mib * MIB
-    fits = share // MIB
     warn_once(
         f"max_gpu_memory (-ll:fsize) is {ceiling_mib} MiB, but the card has {free_bytes // MIB} "
-        f"MiB free; {fits // 1000 * 1000 or fits} fits. It is only a ceiling, so you can leave it "
+        f"MiB free; {size_that_fits(free_bytes)} fits. It is only a ceiling, so you can leave it "
         "out."
     )
     return share
+
+
+def size_that_fits(free_bytes: int) -> int:
+    """A round number of MiB to suggest as a ceiling."""
+    share = gpu_budget(free_bytes, None) // MIB
+    return share // 1000 * 1000 or share
 
 
 def require_host_memory(needed_bytes: int, ceiling_mib: int | None) -> None:

@@ -45,10 +45,11 @@ def make_package(site, name, source):
 
 def copy_native(site, **record):
     """The installed engine under `site`, with these changes to its build record."""
+    installed = native_folder()
     folder = make_package(site, "flexspec_native", "")
-    for file in native_folder().glob("*.so"):
+    for file in installed.glob("*.so"):
         (folder / file.name).symlink_to(file)
-    original = json.loads((native_folder() / RECORD_NAME).read_bytes())
+    original = json.loads((installed / RECORD_NAME).read_bytes())
     (folder / RECORD_NAME).write_text(json.dumps(original | record))
     return folder
 

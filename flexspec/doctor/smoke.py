@@ -1,0 +1,77 @@
+"""doctor --run: the three modes on a tiny model, on the backend that auto chooses."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .child import ProbeError, Prober
+from .finding import Finding
+
+MODES: dict[str, dict[str, Any]] = {
+    "incr": {},
+    "sequence": {"gamma": 3},
+    "tree": {"tree": [3, 2, 1]},
+}
+_FIX = (
+    "Mend any warning above, and reinstall. If it still fails, report it with the output of: "
+    "flexspec doctor --run --json"
+)
+
+
+def check_run(probe: Prober) -> Iterator[Finding]:
+    try:
+        # Made here, so that it is removed after an abort too.
+        with tempfile.TemporaryDirectory(prefix="flexspec-doctor-") as folder:
+            runs = probe(decode, folder)
+    except OSError as error:
+        fix = "Point TMPDIR at a folder with 2 MiB free."
+        yield Finding("run", "fail", f"cannot write the tiny model: {error}", fix)
+    except ProbeError as error:
+        yield Finding("run", "fail", str(error), _FIX, error.last_lines)
+    else:
+        yield from map(judge, runs)
+
+
+def decode(folder: str) -> list[dict[str, Any]]:
+    """In the child."""
+    from ..llm import LLM
+    from . import tiny_model as tiny
+
+    weights = tiny.make_weights()
+    target = tiny.save(weights, Path(folder, "target"))
+    drafter = tiny.save(tiny.make_weights(tiny.DRAFTER_NOISE), Path(folder, "drafter"))
+    expected = tiny.greedy(weights)
+    with LLM(target, drafter, max_batch=1) as llm:
+        results = [
+            llm.generate(tiny.PROMPT, mode=mode, max_new_tokens=tiny.NEW_TOKENS, **options)
+            for mode, options in MODES.items()
+        ]
+    return [
+        {
+            "mode": result.mode,
+            "backend": result.backend,
+            "token_ids": result.token_ids,
+            "expected_token_ids": expected,
+            "tau": result.stats.tau,
+            "side_branches": result.stats.side_branches,
+        }
+        for result in results
+    ]
+
+
+def judge(run: dict[str, Any]) -> Finding:
+    mode, tokens, expected = run["mode"], run["token_ids"], run["expected_token_ids"]
+    summary = f"{len(tokens)} tokens on {run['backend']}, tau {run['tau']:.2f}"
+    finding = Finding(mode, "ok", summary, facts=run)
+    if tokens != expected:
+        finding.add("fail", "the tokens differ from those of a NumPy forward pass", _FIX)
+        finding.details += [f"got      {tokens}", f"expected {expected}"]
+    # A broken drafter still gives the right tokens.
+    elif mode != "incr" and run["tau"] <= 1:
+        finding.add("fail", "no draft was accepted", _FIX)
+    elif mode == "tree" and not run["side_branches"]:
+        finding.add("fail", "no side branch of the tree was accepted", _FIX)
+    else:
+        finding.summary += ", as NumPy computes them"
+    return finding

@@ -1,0 +1,98 @@
+"""A tiny LLaMA for the smoke test, and what it says according to plain NumPy."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+Array = NDArray[Any]
+Weights = dict[str, Array]
+
+PROMPT = [11, 22, 33, 44, 55]
+NEW_TOKENS = 16
+# With this seed each token leads by far more than float16's rounding, so the output is certain.
+_SEED = 69
+DRAFTER_NOISE = 0.09
+_VOCAB, _HEADS, _HEAD_SIZE, _LAYERS = 128, 2, 64, 2
+_WIDTH = _HEADS * _HEAD_SIZE
+_EPSILON, _THETA = 1e-6, 10000.0
+_PROJECTIONS = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
+
+
+def make_weights(noise: float = 0.0) -> Weights:
+    """With noise, a partly wrong drafter."""
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.embed_tokens": (_VOCAB, _WIDTH),
+        "model.norm": (_WIDTH,),
+        "lm_head": (_VOCAB, _WIDTH),
+    }
+    for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
+        shapes |= {f"{layer}.{name}_proj": (_WIDTH, _WIDTH) for name in _PROJECTIONS}
+        shapes |= {f"{layer}.{name}_layernorm": (_WIDTH,) for name in ("input", "post_attention")}
+    random = np.random.RandomState(_SEED)  # unlike default_rng's, its stream never changes
+    weights = {}
+    for name, shape in shapes.items():
+        values = 0.1 * (random.standard_normal(shape) + noise * random.standard_normal(shape))
+        weights[f"{name}.weight"] = (values + (len(shape) == 1)).astype(np.float16)
+    return weights
+
+
+def save(weights: Weights, folder: Path) -> Path:
+    config = {
+        "model_type": "llama",
+        "dtype": "float16",
+        "vocab_size": _VOCAB,
+        "hidden_size": _WIDTH,
+        "intermediate_size": _WIDTH,
+        "num_attention_heads": _HEADS,
+        "num_hidden_layers": _LAYERS,
+        "max_position_embeddings": 64,
+        "rms_norm_eps": _EPSILON,
+        "rope_theta": _THETA,
+        "eos_token_id": None,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def greedy(weights: Weights) -> list[int]:
+    tokens = list(PROMPT)
+    for _ in range(NEW_TOKENS):
+        tokens.append(int(logits(weights, tokens)[-1].argmax()))
+    return tokens[len(PROMPT) :]
+
+
+def logits(weights: Weights, tokens: list[int]) -> Array:
+    def linear(name: str, x: Array) -> Array:
+        return np.asarray(x @ weights[f"{name}.weight"].T)
+
+    def norm(name: str, x: Array) -> Array:
+        scale = np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
+        return np.asarray(x / scale * weights[f"{name}.weight"])
+
+    x = weights["model.embed_tokens.weight"][tokens].astype(np.float64)
+    for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
+        normed = norm(f"{layer}.input_layernorm", x)
+        mixed = _attend(*(linear(f"{layer}.self_attn.{name}_proj", normed) for name in "qkv"))
+        x = x + linear(f"{layer}.self_attn.o_proj", mixed)
+        normed = norm(f"{layer}.post_attention_layernorm", x)
+        gate, up = (linear(f"{layer}.mlp.{name}_proj", normed) for name in ("gate", "up"))
+        x = x + linear(f"{layer}.mlp.down_proj", gate / (1 + np.exp(-gate)) * up)
+    return linear("lm_head", norm("model.norm", x))
+
+
+def _attend(*projected: Array) -> Array:
+    count, half = len(projected[0]), _HEAD_SIZE // 2
+    queries, keys, values = (x.reshape(count, _HEADS, -1).swapaxes(0, 1) for x in projected)
+    # Rotary embedding, with a head's two halves as the real and imaginary parts.
+    turns = np.exp(1j * np.outer(np.arange(count), _THETA ** (-np.arange(half) / half)))
+    queries, keys = ((x[..., :half] + 1j * x[..., half:]) * turns for x in (queries, keys))
+    scores = (queries @ keys.conj().swapaxes(1, 2)).real / np.sqrt(_HEAD_SIZE)
+    shares = np.tril(np.exp(scores - scores.max(-1, keepdims=True)))
+    mixed = shares / shares.sum(-1, keepdims=True) @ values
+    return np.asarray(mixed.swapaxes(0, 1).reshape(count, _WIDTH))

@@ -1,0 +1,160 @@
+"""The whole command, in a fresh process, on installs that are sound or broken."""
+
+import os
+import shlex
+import sys
+
+import pytest
+
+from flexspec.cli import main
+from tests.device.install import Card, environment
+from tests.support.flexflow_cache import add_to_cache, save_cacheable, snapshot
+from tests.support.libraries import (
+    copy_native,
+    cut_short,
+    make_itt_extension,
+    make_library,
+    make_package,
+    python,
+    with_path,
+)
+from tests.support.process import CHECKOUT, succeed
+
+MODES = ("incr", "sequence", "tree")
+NO_GPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+emulated = pytest.mark.emulated
+
+
+@emulated
+def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
+    cache, source = tmp_path / "cache", save_cacheable(tmp_path / "model")
+    add_to_cache(cache, "org/whole", source)
+    lost = next(add_to_cache(cache, "org/lacking", source).glob("*wq*"))
+    lost.unlink()
+    before = snapshot(cache)
+    hide("torch", "transformers")
+    checks, blocking = doctor(environment(Card(engine_arch)), "--run", "--cache-folder", cache)
+
+    assert blocking == []
+    facts = {name: check["facts"] for name, check in checks.items()}
+    assert facts["gpu"]["gpus"] == [{"name": "Emulated GPU", "arch": engine_arch}]
+    assert facts["driver"] == {"release": "580.0", "cuda": "13.0"}
+    assert engine_arch in facts["build"]["archs"]
+    assert sum(each["outcome"] == "loaded" for each in facts["libraries"]["attempts"]) == 3
+    assert (facts["memory"]["gpu_free_mib"], facts["memory"]["pool_mib"]) == (32760, 28000)
+    assert checks["cache"]["summary"] == "incomplete: org/lacking"
+    assert any(lost.name in line for line in checks["cache"]["details"])
+    assert [facts[mode]["backend"] for mode in MODES] == ["flexflow"] * 3
+    # The drafter is right at times, and a tree gains from its side branches.
+    assert 1 == facts["incr"]["tau"] < facts["sequence"]["tau"] < facts["tree"]["tau"] < 4
+    assert (snapshot(cache), list((tmp_path / "tmp").iterdir())) == (before, [])
+
+
+def test_with_no_gpu_and_no_engine_torch_runs_the_smoke_test(doctor, hide):
+    hide("flexspec_native")
+    checks, blocking = doctor(NO_GPU, "--run")
+    assert blocking == []
+    assert [checks[mode]["facts"]["backend"] for mode in MODES] == ["torch"] * 3
+
+
+@emulated
+def test_the_smoke_test_fails_on_a_card_that_computes_nothing(flexspec, hide, engine_arch):
+    hide("torch")
+    done = flexspec(environment(Card(engine_arch, compute=False)), "doctor", "--run")
+    assert done.returncode == 1
+    assert "FAIL  tree      the tokens differ" in done.stdout
+    assert done.stdout.endswith("Blocked by: incr, sequence, tree.\n")
+
+
+@emulated
+def test_an_abort_in_the_smoke_test_is_reported(doctor, hide, site, engine_arch, tmp_path):
+    hide("torch")
+    copy_native(site, archs=[75])  # the record lies, so the card finds no cubin
+    checks, blocking = doctor(environment(Card(75)), "--run")
+    assert blocking == ["run"]
+    assert "Abort" in checks["run"]["summary"]
+    assert "sm_75" in "".join(checks["run"]["details"])
+    assert not any((tmp_path / "tmp").iterdir())
+
+
+@emulated
+@pytest.mark.engine
+def test_doctor_and_a_run_give_the_same_obstacle(doctor, flexspec, hide, site, tiny):
+    hide("torch")
+    copy_native(site, archs=[120], cuda_version="13.0.88")
+    card = environment(Card(89, memory=300, cuda=(12, 8)))
+    checks, blocking = doctor(card, "--run", "--cache-folder", site / "nowhere")
+    assert blocking == ["driver", "build", "memory", "cache", "run"]
+    build = checks["build"]
+    assert "built for sm_120, but this Emulated GPU is sm_89" in build["summary"]
+    error = flexspec(card, "generate", "Hi", "--model", tiny()).stderr
+    assert error.endswith(f"{build['summary']}. {build['fix']}\n")
+
+
+@emulated
+def test_a_wrecked_install_is_explained(doctor, flexspec, site, fake_torch, engine_arch):
+    cut_short(copy_native(site) / "libflexspec_engine.so")
+    make_package(site, "numpy", "raise ValueError('numpy.dtype size changed')")
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['tokenizers'] = None")
+    fake_torch("import ctypes; ctypes.string_at(0)")
+    card = environment(Card(engine_arch))
+    checks, blocking = doctor(card)
+    assert blocking == ["build", "libraries", "packages"]
+    assert "libflexspec_engine.so is cut short" in checks["build"]["summary"]
+    assert checks["packages"]["summary"].startswith("numpy, tokenizers")
+    assert "Segmentation fault" in checks["torch"]["summary"]
+
+    assert "doctor" in flexspec(card, "--help").stdout
+    for command in ("generate", "spec_infer"):
+        done = flexspec(card, command)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert done.stderr.endswith("run: flexspec doctor\n")
+
+
+@pytest.mark.engine
+def test_a_lost_build_record_blocks_and_is_not_taken_for_the_cpu_variant(doctor, hide, site):
+    hide("torch")
+    (copy_native(site) / "build.json").unlink()
+    checks, blocking = doctor(NO_GPU)
+    assert blocking == ["build"]
+    assert "build.json cannot be read" in checks["build"]["summary"]
+
+
+def test_with_no_gpu_a_missing_torch_blocks(doctor, hide):
+    hide("torch")
+    checks, blocking = doctor(NO_GPU)
+    assert blocking == ["torch"]
+    assert checks["torch"]["fix"].startswith("pip install torch")
+
+
+def test_both_printed_cures_for_itt_work(doctor, fake_torch, site, tmp_path):
+    make_itt_extension(fake_torch("from . import _C"))
+    checks, blocking = doctor(NO_GPU)
+    assert (blocking, checks["torch"]["status"], checks["itt"]["status"]) == ([], "ok", "warn")
+    line, command = (text.split(": ", 1)[1] for text in checks["itt"]["fix"].splitlines())
+
+    script = "import torch; print(torch._C.call())"
+    other = make_library(tmp_path, "libother.so")
+    variables = {"XDG_CACHE_HOME": str(tmp_path), "LD_PRELOAD": str(other)}
+    shell = with_path(os.environ | variables, site)
+    assert "undefined symbol: iJIT_" in python(script, env=shell, check=False).stderr
+    assert python(f"{line}\n{script}", env=shell).stdout == "(0, 0, 0)\n"
+    commands = f"{command}\n{shlex.join([sys.executable, '-c', script])}; echo $LD_PRELOAD"
+    done = succeed("sh", "-c", commands, env=shell, cwd=CHECKOUT)
+    assert (done.stdout.startswith(f"(0, 0, 0)\n{other} "), done.stderr) == (True, "")
+
+
+def test_help_and_doctor_import_nothing_heavy():
+    script = """
+        import sys
+        before = set(sys.modules)
+        import flexspec.cli.doctor
+        print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+    """
+    assert python(script).stdout == "{'flexspec'}\n"
+
+
+@pytest.mark.parametrize("seconds", ["0", "nan", "inf"])
+def test_a_bad_timeout_is_refused(seconds, capsys):
+    assert main(["doctor", "--timeout", seconds]) == 2
+    assert "--timeout must be above 0" in capsys.readouterr().err
