@@ -20,7 +20,7 @@ _SAMPLE = [{"role": "user", "content": "Hi"}]
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("chat", help="talk to a model", allow_abbrev=False)
+    parser = commands.add_parser("chat", allow_abbrev=False)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="the system message")

@@ -21,7 +21,7 @@ from .terminal import echo, figures, write
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("generate", help="continue prompts", allow_abbrev=False)
+    parser = commands.add_parser("generate", allow_abbrev=False)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="the text to continue")

@@ -14,7 +14,7 @@ _HEADER = ("MODEL", "TYPE", "SIZE", "FILES", "STATE")
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("models", help="list the cached models", allow_abbrev=False)
+    parser = commands.add_parser("models", allow_abbrev=False)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--cache-folder", "-cache-folder", metavar="DIR", help="a FlexFlow cache to list")

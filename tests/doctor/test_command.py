@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import textwrap
 
 import pytest
 
@@ -50,10 +51,20 @@ def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
     assert (snapshot(cache), list((tmp_path / "tmp").iterdir())) == (before, [])
 
 
-def test_with_no_gpu_and_no_engine_torch_runs_the_smoke_test(doctor, hide):
-    hide("flexspec_native")
+def test_the_cpu_variant_runs_on_a_torch_that_lacks_itt(doctor, site):
+    make_itt_extension(site)
+    script = """
+        import sys
+        sys.modules["flexspec_native"] = None
+        class Finder:
+            def find_spec(name, *_):
+                if name == "torch._C":
+                    import _C
+        sys.meta_path.insert(0, Finder)
+    """
+    (site / "sitecustomize.py").write_text(textwrap.dedent(script))
     checks, blocking = doctor(NO_GPU, "--run")
-    assert blocking == []
+    assert (blocking, checks["itt"]["facts"]["torch_needs_it"]) == ([], True)
     assert [checks[mode]["facts"]["backend"] for mode in MODES] == ["torch"] * 3
 
 

@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from flexspec.system import elf, itt
-from tests.support import reference
 from tests.support.libraries import make_itt_extension, make_library, python, with_path
 from tests.support.process import succeed
 
@@ -91,27 +90,6 @@ def test_under_a_profiler_a_later_provider_is_not_masked(environment, tmp_path):
 def test_loading_the_engine_cures_later_imports(environment):
     script = "from flexspec.system import loader; loader.load_engine(); import _C; print(_C.call())"
     assert python(script, env=environment).stdout == "(0, 0, 0)\n"
-
-
-# Whatever imports torch or transformers first then needs the symbols.
-NEEDY_TORCH = """
-        import sys, flexspec
-        class Finder:
-            def find_spec(name, *_):
-                if name.startswith(("torch.", "transformers.")):
-                    import _C
-        sys.meta_path.insert(0, Finder)
-"""
-
-
-def test_the_torch_backend_is_cured(environment, tiny):
-    script = f"""{NEEDY_TORCH}
-        llm = flexspec.LLM(sys.argv[1], backend="torch", device="cpu")
-        result = llm.generate([5, 6, 7], max_new_tokens=3)
-        print(result.token_ids, "_C" in sys.modules)
-    """
-    expected = reference.greedy(tiny(), [5, 6, 7], 3)
-    assert python(script, tiny(), env=environment).stdout == f"{expected} True\n"
 
 
 def test_a_tokenizer_that_needs_transformers_is_cured(environment, tiny, tmp_path):
