@@ -170,7 +170,7 @@ def test_an_old_config_on_torch_stops_at_its_eos(llama, cache):
 def test_a_bad_file_is_named_before_a_backend_is_chosen(
     sources, cache, names, backend_name, monkeypatch
 ):
-    monkeypatch.delattr("flexspec.backends.choose")
+    monkeypatch.delattr("flexspec.backends.load")
     folders = [add_to_cache(cache, f"me/{i}", each, names) for i, each in enumerate(sources["opt"])]
     for file in (min(folders[0].iterdir()), *folders[1].glob("*lm_head*")):
         whole = file.read_bytes()

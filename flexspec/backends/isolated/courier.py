@@ -129,7 +129,7 @@ class Courier:
 
     def _exchange(self, messages: list[object], replies: Replies) -> object:
         if self._cause is None and not self.is_stopped:
-            pickled = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+            pickled = pickle.dumps(messages)
             with contextlib.suppress(EOFError, OSError):
                 self._connection.send_bytes(pickled)
                 while isinstance(reply := self._receive(replies), Notice):

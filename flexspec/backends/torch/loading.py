@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoints import Checkpoint
-from ...errors import BackendError, OptionError, OutOfMemoryError
+from ...errors import BackendError, OptionError, OutOfMemoryError, warn_once
+from ...system.memory import MIB
 from ..job import Job, Loaded
 from ..seam import Model
 from . import memory
@@ -78,7 +79,16 @@ def _plan(
         for each in sources
     }
     cell = sum(sizes[each.weights].cell for each in sources)
-    return memory.plan(job, limit, list(sizes.values()), cell, free_bytes)
+    plan = memory.plan(job, limit, list(sizes.values()), cell, free_bytes)
+    if plan.resident is not None:
+        layers = sizes[sources[0].weights].layers
+        offloaded = layers[plan.resident :]
+        warn_once(
+            f"offloading {len(offloaded)} of the {len(layers)} layers of "
+            f"{job.checkpoints[0].name}: {-(-sum(offloaded) // MIB)} MiB cross to the card in "
+            "every pass"
+        )
+    return plan
 
 
 def _network(

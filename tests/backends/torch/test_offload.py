@@ -63,7 +63,7 @@ def pair(request, tiny):
     return [tiny(request.param, noise=noise, **settings) for noise in (0, 0.03)]
 
 
-def test_offloaded_layers_give_the_targets_tokens_within_the_ceiling(card, pair):
+def test_offloaded_layers_give_the_targets_tokens_within_the_ceiling(card, pair, caplog):
     target, draft = pair
     options = dict(backend="torch", device=card(100), max_length=48, max_gpu_memory=9)
     with pytest.raises(OutOfMemoryError, match=r"max_gpu_memory .* is 9 MiB.*offload=True"):
@@ -77,6 +77,7 @@ def test_offloaded_layers_give_the_targets_tokens_within_the_ceiling(card, pair)
     resident = resident_layers(modules[0])
     assert 0 < len(resident) < LAYERS - 1
     assert resident == list(range(len(resident)))
+    assert f"offloading {LAYERS - len(resident)} of the {LAYERS} layers" in caplog.text
     assert resident_layers(modules[1]) == list(range(LAYERS))
     assert modules[0].lm_head.weight is modules[0].get_input_embeddings().weight
     assert {each.device.type for each in modules[0].parameters()} == {options["device"]}
