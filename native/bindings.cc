@@ -49,7 +49,7 @@ PYBIND11_MODULE(_engine, module) {
              return LlamaShape{shape, epsilon, theta, factor, low, high, context};
            }),
            "vocab"_a, "hidden"_a, "intermediate"_a, "layers"_a, "heads"_a, "head_size"_a, "half"_a,
-           "offloaded_layers"_a = 0, "norm_epsilon"_a, "rope_theta"_a, "rope_factor"_a,
+           "offloaded_layers"_a, "norm_epsilon"_a, "rope_theta"_a, "rope_factor"_a,
            "rope_low_frequency"_a, "rope_high_frequency"_a, "rope_original_context"_a);
 
   py::class_<OptShape>(module, "OptShape")
@@ -68,8 +68,8 @@ PYBIND11_MODULE(_engine, module) {
          int staging_mib) {
         start({gpu, slots, cells, rows, pool_mib, offloaded_mib, staging_mib});
       },
-      "gpu"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a = 0,
-      "staging_mib"_a = 0, WithoutGil());
+      "gpu"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a, "staging_mib"_a,
+      WithoutGil());
   module.def("stop", &stop, WithoutGil());
   module.def("add_llama", &add_llama, WithoutGil());
   module.def("add_opt", &add_opt, WithoutGil());
@@ -84,7 +84,7 @@ PYBIND11_MODULE(_engine, module) {
         py::gil_scoped_release unlocked;
         set_weight(model, layer, is_bias, data, bytes);
       },
-      "model"_a, "layer"_a, "weight"_a, "is_bias"_a = false);
+      "model"_a, "layer"_a, "weight"_a, "is_bias"_a);
 
   module.def(
       "forward", [](int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
 from ..errors import ModelError
-from .tensors import Stored
+from .tensors import Stored, numpy_type
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_HEADER = struct.Struct("<4s22xHH")
@@ -156,7 +154,7 @@ def _read_legacy(stream: IO[bytes]) -> tuple[Any, dict[str, int]]:
 
 def _locate(file: Path, view: _View, starts: dict[str, int]) -> Stored:
     _require_counts(view.offset, *view.shape, *view.strides)
-    dtype = np.dtype(view.storage.dtype)
+    dtype = numpy_type(view.storage.dtype)
     start = starts[view.storage.key] + view.offset * dtype.itemsize
     stored = Stored(file, dtype, tuple(view.shape), start, tuple(view.strides))
     if stored.span and view.offset + stored.span > view.storage.length:
@@ -165,7 +163,7 @@ def _locate(file: Path, view: _View, starts: dict[str, int]) -> Stored:
 
 
 def _bytes(storage: _Storage) -> int:
-    return storage.length * np.dtype(storage.dtype).itemsize
+    return storage.length * numpy_type(storage.dtype).itemsize
 
 
 def _require_counts(*values: object) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -14,6 +13,12 @@ from safetensors import SafetensorError, safe_open
 from ..errors import ModelError
 
 _FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (teaches NumPy the type, but takes a second to import)
+    return np.dtype(name)
 
 
 class Tensors(ABC):
@@ -53,6 +58,7 @@ class SafeTensors(Tensors):
         return name in self._owners
 
     def read(self, name: str) -> NDArray[Any]:
+        numpy_type(self._shape_and_type(name)[1])  # safetensors asks NumPy for it by name
         values: NDArray[Any] = self._owners[name].get_tensor(name)
         return values
 

@@ -52,7 +52,7 @@ class EngineModel(Model):
     def _forward(self, works: list[Work], top_k: int, logits: bool) -> list[Scores]:
         if os.getpid() != self._process:
             raise BackendError(
-                "the engine does not survive a fork: start workers with multiprocessing's 'spawn'"
+                "the engine does not survive a fork: make a new LLM in the forked process"
             )
         in_order = sorted(works, key=lambda work: work.slot)
         outputs = [self._run(pieces, top_k, logits) for pieces in self._passes(in_order)]
