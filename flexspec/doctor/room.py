@@ -12,8 +12,6 @@ from . import probes
 from .child import ProbeError, Prober
 from .finding import Finding
 
-# cuBLAS and the loaded kernels take this much before any model does.
-_LEAST_GPU_MIB = 384
 _LOW_HOST_MIB = _LOW_DISK_MIB = 2048
 _PROBLEMS_SHOWN = 3
 
@@ -44,7 +42,7 @@ def _check_card(probe: Prober, finding: Finding, runs_on_gpu: bool) -> None:
     finding.facts |= {"gpu_free_mib": free, "gpu_total_mib": total, "pool_mib": pool}
     finding.details.append(finding.summary)
     finding.summary = f"cuda:0 has {free} of {total} MiB free; a pool (-ll:fsize) of {pool} fits"
-    if free <= _LEAST_GPU_MIB:
+    if free <= memory.OUTSIDE_MIB:
         finding.add("fail" if runs_on_gpu else "warn", "cuda:0 has no room for any model", fix)
     elif free < total / 2:
         finding.add("warn", "over half of cuda:0 is in use", fix)

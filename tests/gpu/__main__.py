@@ -52,6 +52,7 @@ def build(_options):
 
 
 def test(options):
+    python("-m", "flexspec", "doctor", "--run")
     selected = ["tests/backends", "tests/test_llm.py", "tests/test_chat.py"]
     selected += [f"tests/decoding/test_{name}.py" for name in ("greedy", "drafters", "scheduler")]
     if not find_spec("bitsandbytes"):

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...errors import BackendError, OutOfMemoryError
-from ...system.memory import MIB, gpu_budget, require_host_memory
+from ...system.memory import MIB, OUTSIDE_MIB, gpu_budget, require_host_memory
 from ..job import DEFAULT_SLOTS, Job
 from .layout import Layout
 
-# What cuBLAS and the loaded kernels allocate beside the pool.
-OUTSIDE_MIB = 384
 _MAX_SLOTS = 64
 # Of the memory that one slot leaves free, the share that further slots may take unasked.
 _SPARE_SHARE = 0.25

@@ -9,10 +9,10 @@ from flexspec import OutOfMemoryError, errors
 from flexspec.backends import Job
 from flexspec.backends.flexflow.families import shape_of
 from flexspec.backends.flexflow.layout import Layout
-from flexspec.backends.flexflow.memory import OUTSIDE_MIB, plan
+from flexspec.backends.flexflow.memory import plan
 from flexspec.backends.seam import Extension
 from flexspec.system import memory
-from flexspec.system.memory import MIB
+from flexspec.system.memory import MIB, OUTSIDE_MIB
 from tests.device.install import Card, environment
 from tests.support import child
 from tests.support.models import FAMILY_SETTINGS, TINY, save_zeros

@@ -1,7 +1,7 @@
 import pytest
 
 from flexspec import OutOfMemoryError
-from flexspec.backends.flexflow.memory import OUTSIDE_MIB
+from flexspec.system.memory import OUTSIDE_MIB
 from tests.conftest import Backend
 from tests.device.install import Card, environment
 from tests.support import child, reference
