@@ -122,6 +122,10 @@ class Cache:
             for folder in (self.root, *self.root.parents):
                 if folder.name in PARTS and os.path.isdir(folder.parent / "configs"):
                     return f"{named} lies inside the cache {folder.parent}"
+            for configs in sorted(glob("*/configs", root_dir=self.root)):
+                folder = (self.root / configs).parent
+                if os.path.isdir(folder / "weights"):
+                    return f"{named} lies above the cache {folder}"
         return None
 
     def check(self) -> None:

@@ -47,8 +47,10 @@ def cache_entry(name: str, cache: Cache) -> Entry | None:
     """The entry that serves an id, or None if that is left to the hub."""
     cache.check()
     entry = cache.find(name)
-    # Upstream leaves a lone config behind, which should not block an id where no cache was named.
-    if entry is None or not (cache.named_by or entry.precision_folders):
+    # Upstream leaves a lone config behind, which blocks an id only if this call names the cache.
+    if entry is None or not (cache.named_by == "cache_folder" or entry.precision_folders):
+        if cache.named_by and not cache.problem:
+            warn_once(f"{cache.root} has no weights for {name}, so Hugging Face is asked for it")
         return None
     family = entry.read_config()["model_type"]
     if family not in FAMILIES:

@@ -21,6 +21,8 @@ _STORAGE_TYPES = {
     "BFloat16Storage": "bfloat16",
     "FloatStorage": "float32",
     "DoubleStorage": "float64",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
     "BoolStorage": "bool",
     "ByteStorage": "uint8",
     "CharStorage": "int8",

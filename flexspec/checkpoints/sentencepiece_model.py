@@ -39,8 +39,9 @@ class SentencePieceModel:
         return self._pieces(self._kinds.CONTROL)
 
     def as_llama_tokenizer(self, prefix_space: bool, legacy: bool) -> tokenizers.Tokenizer:
-        """As transformers' LlamaTokenizer, which ignores the scores and settings in the file."""
-        merges = _merges(self._ids, {piece: float(i) for piece, i in self._ids.items()})
+        """As transformers' LlamaTokenizer, which ignores the settings in the file."""
+        # That class merges by id. But LLaMA's runs of spaces have low ids, and must merge last.
+        merges = _merges(self._ids, {entry.piece: -entry.score for entry in self._model.pieces})
         pipeline = tokenizers.Tokenizer(
             models.BPE(self._ids, merges, fuse_unk=True, byte_fallback=True)
         )

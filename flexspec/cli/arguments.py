@@ -31,7 +31,12 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help='for the target, on torch: {"quant_method": "bitsandbytes", "load_in_4bit": true}',
     )
-    add("--cache-folder", metavar="DIR", help="a FlexFlow cache to read models from")
+    add(
+        "--cache-folder",
+        "-cache-folder",
+        metavar="DIR",
+        help="a FlexFlow cache to read models from",
+    )
     add("--offload", action="store_true", help="keep the layers that do not fit in host memory")
     add("--isolate", action="store_true", help="run the models in a child process")
     add("--max-gpu-memory", type=int, metavar="MIB", help="a ceiling for weights and KV caches")

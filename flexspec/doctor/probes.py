@@ -69,13 +69,25 @@ def together(torch_is_first: bool) -> None:
 
 
 def cache(cache_folder: str | None) -> dict[str, Any]:
-    from ..checkpoints import Cache, flexflow_models, hub_folder
+    from ..checkpoints import Cache, Checkpoint, flexflow_models, hub_folder
+    from ..checkpoints.locate import cache_entry
+    from ..errors import ModelError
+
+    def is_refused(name: str) -> bool:
+        """As a run would find. What the cache leaves to the hub is not asked for."""
+        try:
+            _ = cache_entry(name, found) and Checkpoint(name, cache_folder).tokenizer
+        except ModelError:
+            return True
+        return False
 
     found = Cache.locate(cache_folder)
     models = [] if found.problem else flexflow_models(found)
     return {
         "folder": found.root,
+        "named_by": found.named_by,
         "problem": found.problem,
+        "refused": [model.id for model in models if not model.complete and is_refused(model.id)],
         "hub_folder": hub_folder(),
         "models": [asdict(model) | {"complete": model.complete} for model in models],
     }

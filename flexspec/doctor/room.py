@@ -10,7 +10,7 @@ from ..system import gpus, memory
 from ..system.memory import MIB
 from . import probes
 from .child import ProbeError, Prober
-from .finding import Finding
+from .finding import Finding, Status
 
 _LOW_HOST_MIB = _LOW_DISK_MIB = 2048
 _PROBLEMS_SHOWN = 3
@@ -70,8 +70,9 @@ def check_cache(probe: Prober, cache_folder: str | None) -> Finding:
         finding.details += [f"  {problem}" for problem in model["problems"][:_PROBLEMS_SHOWN]]
     if names := [model["id"] for model in models if not model["complete"]]:
         fix = "Restore the files from a copy of the cache. flexspec models --json lists them all."
-        finding.add("warn", f"incomplete: {', '.join(names)}", fix)
-    elif cache_folder and not models:
+        status: Status = "fail" if facts["refused"] else "warn"
+        finding.add(status, f"incomplete: {', '.join(names)}", fix)
+    elif facts["named_by"] and not models:
         fix = "Give the folder that holds configs/ and weights/."
         finding.add("warn", f"{facts['folder']} holds no models", fix)
     return finding

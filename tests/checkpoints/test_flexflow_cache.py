@@ -223,12 +223,15 @@ def test_a_folder_that_is_no_cache(llama, cache, hub_cache, monkeypatch, caplog)
     weights = add_to_cache(cache, "me/model", llama)
     with pytest.raises(ModelError, match=f"lies inside the cache {cache}"):
         Checkpoint("me/model", str(weights))
+    with pytest.raises(ModelError, match=f"lies above the cache {cache}"):
+        Checkpoint("me/model", str(cache.parent))
 
 
 def test_what_a_cache_cannot_serve_is_left_to_the_hub(llama, cache, hub_cache, caplog):
     on_hub = add_to_hub_cache(hub_cache, "me/model", llama)
     add_to_cache(cache, "me/other", llama)
     assert Checkpoint("me/model", str(cache)).folder == on_hub
+    assert f"{cache} has no weights for me/model" in caplog.text
     with pytest.raises(ModelError, match=f"cannot find the model me/typo.*{cache} has me/other"):
         Checkpoint("me/typo", str(cache))
     add_to_cache(cache, "me/model", llama)
@@ -237,7 +240,7 @@ def test_what_a_cache_cannot_serve_is_left_to_the_hub(llama, cache, hub_cache, c
     assert "model type 'falcon'" in caplog.text
 
 
-def test_a_part_of_a_model(llama, tmp_path, hub_cache):
+def test_a_part_of_a_model(llama, tmp_path, hub_cache, monkeypatch):
     cache, on_hub = tmp_path / "home/.cache/flexflow", add_to_hub_cache(hub_cache, "m", llama)
     weights = add_to_cache(cache, "m", llama)
     edit_config(cache, "m", hidden_size="128")
@@ -249,6 +252,8 @@ def test_a_part_of_a_model(llama, tmp_path, hub_cache):
     shutil.rmtree(add_to_cache(cache, "m", llama))
     with pytest.raises(ModelError, match=f"{weights} is missing"):
         Checkpoint("m", str(cache))
+    assert Checkpoint("m").folder == on_hub
+    monkeypatch.setenv("FF_CACHE_PATH", str(cache))
     assert Checkpoint("m").folder == on_hub
 
 

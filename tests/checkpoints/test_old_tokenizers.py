@@ -6,6 +6,7 @@ import sentencepiece
 import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from flexspec import ModelError
 from flexspec.checkpoints import Checkpoint
@@ -121,6 +122,18 @@ def test_a_lone_tokenizer_model_encodes_as_sentencepiece_does(tmp_path, converte
     for text in (PROMPT, "  the  🙂\n", *CORPUS[:4]):
         assert converted(tmp_path).encode(text) == theirs.encode(text, add_bos=True)
     assert_alike(converted(tmp_path), tmp_path, add_bos_token=True)
+
+
+def test_pieces_merge_by_score_as_llamas_runs_of_spaces_need(tmp_path, converted):
+    model = ModelProto.FromString(train_sentencepiece())
+    first = next(entry for entry in model.pieces if entry.type == entry.NORMAL)
+    spaces = next(entry for entry in model.pieces if entry.piece == "▁▁")
+    spaces.piece, first.piece, first.score = first.piece, spaces.piece, -1e9
+    (save(tmp_path, "llama") / "tokenizer.model").write_bytes(model.SerializeToString())
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+    assert theirs.encode("the  the", out_type=str) == ["▁the", "▁", "▁the"]
+    for text in ("the  the", "the\n    the"):
+        assert converted(tmp_path).encode(text) == theirs.encode(text, add_bos=True)
 
 
 def test_the_first_llama_conversions_had_empty_special_tokens(tmp_path, converted):

@@ -62,7 +62,7 @@ def test_every_layout_reads_as_torch_saved_it(file, legacy):
     saved._metadata = {"": {"version": 1}}
     saved["double"].attribute = "set by a trainer"
     content = copy.copy(saved)
-    content.update(note=b"bytes", size=base.shape, text="text")
+    content.update(note=b"bytes", size=base.shape, text="text", freqs_cis=base.cfloat())
     save(content, file, legacy)
     tensors = opened(file)
     for name, tensor in saved.items():
@@ -73,6 +73,7 @@ def test_every_layout_reads_as_torch_saved_it(file, legacy):
         np.testing.assert_array_equal(values.astype(float), tensor.detach().double(), strict=True)
     assert "note" not in tensors
     assert tensors.problem("bfloat16", (8, 5)) is None
+    assert "has type complex64" in tensors.problem("freqs_cis", (6, 8))
     assert "has type uint8" in tensors.problem("odd", (3,))
     assert "has shape (8, 6)" in tensors.problem("transposed", (6, 8))
 

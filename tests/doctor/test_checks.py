@@ -15,6 +15,7 @@ from flexspec.doctor.child import Prober
 from flexspec.doctor.machine import Machine
 from flexspec.system.gpus import Driver, Gpu
 from tests.support import reference
+from tests.support.flexflow_cache import add_to_cache, save_cacheable
 from tests.support.libraries import copy_native, make_library, make_package
 from tests.support.process import CHECKOUT
 
@@ -157,3 +158,20 @@ def test_the_right_tokens_without_speculation_fail(mode, change):
     run = dict(mode=mode, backend="torch", tau=2.0, side_branches=1)
     run |= dict(token_ids=[1, 2], expected_token_ids=[1, 2])
     assert (smoke.judge(run).status, smoke.judge(run | change).status) == ("ok", "fail")
+
+
+def test_a_cached_model_that_a_run_would_refuse_blocks(tmp_path, monkeypatch):
+    cache, source = tmp_path / "cache", save_cacheable(tmp_path / "model")
+    cache.mkdir()
+    monkeypatch.setenv("FF_CACHE_PATH", str(cache))
+    finding = room.check_cache(PROBE, None)
+    assert (finding.status, finding.summary) == ("warn", f"{cache} holds no models")
+
+    shutil.rmtree(add_to_cache(cache, "org/config-only", source))
+    lost = next(add_to_cache(cache, "org/lacking", source).glob("*wq*"))
+    lost.unlink()
+    add_to_cache(cache, "org/mute", source)
+    (cache / "tokenizers/org/mute/tokenizer.model").write_bytes(b"")
+    finding = room.check_cache(PROBE, None)
+    assert (finding.status, finding.facts["refused"]) == ("fail", ["org/lacking", "org/mute"])
+    assert any(lost.name in line for line in finding.details)

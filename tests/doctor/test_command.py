@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import textwrap
 
@@ -30,8 +31,8 @@ emulated = pytest.mark.emulated
 def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
     cache, source = tmp_path / "cache", save_cacheable(tmp_path / "model")
     add_to_cache(cache, "org/whole", source)
-    lost = next(add_to_cache(cache, "org/lacking", source).glob("*wq*"))
-    lost.unlink()
+    add_to_cache(cache, "org/other", source)
+    shutil.rmtree(cache / "tokenizers/org/other")
     before = snapshot(cache)
     hide("torch", "transformers")
     checks, blocking = doctor(environment(Card(engine_arch)), "--run", "--cache-folder", cache)
@@ -43,8 +44,7 @@ def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
     assert engine_arch in facts["build"]["archs"]
     assert sum(each["outcome"] == "loaded" for each in facts["libraries"]["attempts"]) == 3
     assert (facts["memory"]["gpu_free_mib"], facts["memory"]["pool_mib"]) == (32760, 28000)
-    assert checks["cache"]["summary"] == "incomplete: org/lacking"
-    assert any(lost.name in line for line in checks["cache"]["details"])
+    assert checks["cache"]["summary"] == "incomplete: org/other"  # it can still draft
     assert [facts[mode]["backend"] for mode in MODES] == ["flexflow"] * 3
     # The drafter is right at times, and a tree gains from its side branches.
     assert 1 == facts["incr"]["tau"] < facts["sequence"]["tau"] < facts["tree"]["tau"] < 4

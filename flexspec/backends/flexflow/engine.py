@@ -58,6 +58,11 @@ def load(job: Job) -> Loaded:
             )
         ]
     max_length = job.max_length or models[0].max_length
+    if max_length < _max_length_of(job):
+        warn_once(
+            f"max_length is {max_length}, as in the load that started this process's engine. Give "
+            "a greater one to run in a child process."
+        )
     return Loaded(models, max_length, layout.slots, layout.dtype == "float16", engine)
 
 
@@ -76,12 +81,16 @@ def _context_of(checkpoint: Checkpoint) -> int:
     return checkpoint.context or DEFAULT_CONTEXT
 
 
+def _max_length_of(job: Job) -> int:
+    return job.max_length or min(_context_of(job.checkpoints[0]), DEFAULT_MAX_LENGTH)
+
+
 def _start(job: Job, weights: list[Weights]) -> Engine:
     global _engine
     least = Layout(
         tuple(each.shape for each in weights),
         "float16" if job.dtype == "auto" else job.dtype,
-        job.max_length or min(_context_of(job.checkpoints[0]), DEFAULT_MAX_LENGTH),
+        _max_length_of(job),
     )
     layout = plan(least, job, gpus.free_bytes(job.gpu_index))
     offloaded_mib = whole_mib(layout.offloaded_bytes)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from ...errors import BackendError, FlexSpecError
+from ...system import itt
 from ..job import Job, Loaded
 from ..seam import Integers, Work
 
@@ -70,6 +71,7 @@ class Failure(NamedTuple):
         return cls(pickled, str(error), "".join(traceback.format_exception(error)), is_memory_error)
 
     def exception(self) -> Exception:
+        itt.provide()  # unpickling one of torch's errors imports torch
         try:
             error: Exception = pickle.loads(self.pickled)
         except Exception:  # a class that cannot be imported here, or rebuilt from its arguments

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...errors import OutOfMemoryError
+from ...errors import OutOfMemoryError, warn_once
 from ...system.memory import MIB, amount, gpu_budget, require_host_memory
 from ..job import DEFAULT_SLOTS, Job
 from ..seam import CHUNK
@@ -40,9 +40,13 @@ def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_byte
         weights = target.fixed + sum(target.layers[:resident]) + stage + others
         return weights + slots * capacity(length) * cell
 
-    shortest = job.max_length or min(context, CHUNK)
-    least = needed(0 if job.offload else layers, shortest)
     ceiling = (job.max_gpu_memory or 0) * MIB
+    shortest = job.max_length or min(context, CHUNK)
+    if not (job.offload or ceiling) and needed(layers, CHUNK) <= usable < needed(layers, shortest):
+        # Caches grow with the text, which may never be that long.
+        warn_once(f"max_length is {shortest}, but the card has no room for a KV cache that long")
+        return unlimited(job, context)
+    least = needed(0 if job.offload else layers, shortest)
     if least > usable or 0 < ceiling < least:
         could_offload = needed(0, shortest) <= min(usable, ceiling or usable)
         raise _refusal(job, target, least, free_bytes, could_offload)

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 from ...checkpoints import Checkpoint
+from ...errors import OutOfMemoryError
 from ...llm import LLM
 from ...options import DecodeOptions, LoadOptions, parse
 from ..prompt_file import read_prompt_list
-from ..terminal import figures, write
+from ..terminal import figures, warn, write
 from . import meaning
 from .flags import parse_flags
 from .records import LAST_LINE, Records, output_file
@@ -33,7 +35,7 @@ def run(program: str, argv: Sequence[str]) -> None:
             write(sys.stderr, ", ".join(f"{name} {value}" for name, value in options if value))
 
         records = Records(file, target.tokenizer)
-        with LLM(**loading) as llm, closing(llm.stream(prompts, **decoding)) as pieces:
+        with _load(loading) as llm, closing(llm.stream(prompts, **decoding)) as pieces:
             for piece in pieces:
                 if result := piece.result:
                     records.add(piece.index, result)
@@ -41,3 +43,19 @@ def run(program: str, argv: Sequence[str]) -> None:
                     if flags.verbose:
                         write(sys.stderr, f"tokens by step: {[1, *result.stats.tokens_per_step]}")
     write(sys.stdout, LAST_LINE)
+
+
+def _load(options: dict[str, Any]) -> LLM:
+    """--max-requests-per-batch is a ceiling, and its default is more than large models can have."""
+    batch = options["max_batch"]
+    while True:
+        try:
+            llm = LLM(**options | {"max_batch": batch})
+        except OutOfMemoryError:
+            if batch == 1:
+                raise
+            batch //= 2
+            continue
+        if batch < options["max_batch"]:
+            warn(f"running {batch} request(s) at once, as {options['max_batch']} do not fit")
+        return llm

@@ -86,6 +86,12 @@ def test_a_later_model_that_does_not_fit_names_isolate(engine, tiny, tmp_path):
         engine.llm(save_zeros(tmp_path, num_hidden_layers=48))
 
 
+def test_a_length_inherited_from_the_first_load_is_not_silent(python):
+    done = python("generate(max_length=16); print(len(generate(max_new_tokens=40).token_ids))")
+    assert int(done.stdout) == 16 - len(PROMPT)
+    assert "max_length is 16, as in the load that started" in done.stderr
+
+
 def test_ctrl_c_interrupts_and_the_engine_goes_on(python, tiny):
     done = python("""
         generate()

@@ -139,6 +139,14 @@ def test_the_bytes_that_an_error_asks_for_are_enough(card, tiny):
     assert bytes_on_card(model.network.module) + cache == room * MIB
 
 
+def test_a_max_length_that_the_text_may_never_reach_is_only_a_warning(card, tiny, caplog):
+    target = tiny(max_position_embeddings=8192)
+    llm = LLM(target, backend="torch", device=card(4), max_length=8192)
+    assert (llm.max_length, "no room for a KV cache that long" in caplog.text) == (8192, True)
+    with pytest.raises(OutOfMemoryError, match="lower max_length"):
+        LLM(target, backend="torch", device=card(100), max_length=8192, max_gpu_memory=4)
+
+
 def test_a_ceiling_limits_the_kv_caches(card, tiny, caplog):
     target = tiny(max_position_embeddings=8192)  # 1.3 MiB, and 1 KiB a token
     roomy = LLM(target, backend="torch", device=card(100), offload=True, max_gpu_memory=70000)

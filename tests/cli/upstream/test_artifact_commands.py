@@ -165,6 +165,16 @@ def test_a_pool_larger_than_the_card_gets_a_size_that_fits(models, folder, shell
     models.check(folder, done.stdout, command, 32, None)
 
 
+def test_a_pool_smaller_than_the_target_offloads_it(models, folder, shell, engine_environment):
+    short = OFFLOAD.replace("length 128", "length 32")
+    refused = shell("! " + short.replace("fsize 21000", "fsize 1"), engine_environment)
+    least = re.search(r"raise that ceiling to (\d+)", refused.stderr)[1]
+    command = short.replace("fsize 21000", f"fsize {least}")
+    done = shell(command, engine_environment)
+    assert re.search(r"offloading \d+ of the 40 layers of facebook/opt-13b", done.stderr)
+    models.check(folder, done.stdout, command, 32, TREE_WIDTHS)
+
+
 def _meaning(command):
     """All that decides a run's output, for one prompt."""
     program, *words = shlex.split(command)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import processors
 
-from flexspec import LLM, backends
+from flexspec import LLM, OutOfMemoryError, backends
 from flexspec.cli import main
 from flexspec.cli.upstream import meaning
 from flexspec.cli.upstream import run as run_module
@@ -265,6 +265,21 @@ def test_mistakes_cost_no_load_and_leave_no_file(command, jobs, flags, prompts, 
     assert (found, stdout, jobs, OUT.exists()) == (status, "", [], False)
     assert re.search(message, stderr.splitlines()[-1])
     assert json.loads(Path("test.json").read_text()) == prompts
+
+
+@pytest.mark.parametrize(("room", "expected"), [(3, 0), (0, 1)])
+def test_a_batch_that_does_not_fit_is_halved(command, monkeypatch, room, expected):
+    load = backends.load
+
+    def load_if_it_fits(name, job):
+        if job.slots > room:
+            raise OutOfMemoryError(f"no room for {job.slots}")
+        return load(name, job)
+
+    monkeypatch.setattr(backends, "load", load_if_it_fits)
+    status, stdout, stderr = command("--max-length 4", prompts=["Hi"] * 9)
+    assert (status, len(profiles(stdout))) == (expected, 9 if room else 0)
+    assert ("running 2 request(s) at once, as 8 do not" if room else "no room for 1") in stderr
 
 
 def test_spec_infer_needs_a_drafter(command):
