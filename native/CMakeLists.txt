@@ -10,8 +10,14 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_SKIP_RPATH ON)
 
+# Asserts name their files, and a wheel should not say where it was built. The flag goes through a
+# file, because nvcc would split the path at a comma or a space.
+cmake_path(GET FF_SOURCE_DIR PARENT_PATH work_dir)
+file(CONFIGURE OUTPUT paths.rsp CONTENT "\"-ffile-prefix-map=${work_dir}/=\"\n")
+
 # NDEBUG stays off: some of upstream's asserts have side effects.
-set(host_flags -O1 -ffunction-sections -fdata-sections -fvisibility=hidden -fvisibility-inlines-hidden)
+set(host_flags -O1 -ffunction-sections -fdata-sections -fvisibility=hidden -fvisibility-inlines-hidden
+  @paths.rsp)
 list(JOIN host_flags "," nvcc_host_flags)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>"
