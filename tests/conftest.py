@@ -25,6 +25,11 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the engine tests on the real GPU")
 
 
+def pytest_report_header():
+    if record := read_build_record():
+        return f"engine: {record.archs}, CUDA {record.cuda_version}, {record.compiler}"
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if "engine_arch" in item.fixturenames:

@@ -20,6 +20,7 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("--run", dest="smoke", action="store_true", help="also decode with a tiny model, offline")
     add("--cache-folder", "-cache-folder", metavar="DIR", help="a FlexFlow cache to check")
+    add("--index", metavar="URL", help="prebuilt wheels: print the command that installs ours")
     add("--json", action="store_true", help="write one JSON object, with every attempt and value")
     add("--timeout", type=float, default=60, metavar="SECONDS", help="for a probe (%(default)s)")
 
@@ -30,7 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
             f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT}, not {arguments.timeout:g}"
         )
     findings = []
-    for finding in examine(arguments.cache_folder, arguments.smoke, arguments.timeout):
+    for finding in examine(
+        arguments.cache_folder, arguments.smoke, arguments.timeout, arguments.index or None
+    ):
         findings.append(finding)
         if not arguments.json:
             write(sys.stdout, _text(finding))

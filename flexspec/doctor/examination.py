@@ -6,16 +6,19 @@ from .machine import Machine
 from .packages import Torch, check_packages
 from .room import check_cache, check_disk, check_memory
 from .smoke import check_run
+from .wheel import check_wheel
 
 # Importing torch from a cold or shared disk takes far longer than asking a driver.
 _SLOW_FACTOR = 5
 
 
-def examine(cache_folder: str | None, run: bool, seconds: float) -> Iterator[Finding]:
+def examine(
+    cache_folder: str | None, run: bool, seconds: float, index: str | None = None
+) -> Iterator[Finding]:
     """Each finding as soon as it is known. `seconds` is the limit for one probe."""
     probe, slow_probe = Prober(seconds), Prober(_SLOW_FACTOR * seconds)
     is_blocked = False
-    for finding in _check_install(probe, slow_probe):
+    for finding in _check_install(probe, slow_probe, index):
         is_blocked |= finding.status == "fail"
         yield finding
     cache = check_cache(probe, cache_folder)
@@ -27,11 +30,12 @@ def examine(cache_folder: str | None, run: bool, seconds: float) -> Iterator[Fin
         yield from check_run(slow_probe)
 
 
-def _check_install(probe: Prober, slow_probe: Prober) -> Iterator[Finding]:
+def _check_install(probe: Prober, slow_probe: Prober, index: str | None) -> Iterator[Finding]:
     machine = Machine(probe)
     yield machine.check_gpu()
     yield machine.check_driver()
     yield machine.check_build()
+    yield check_wheel(machine, index)
     yield (libraries := machine.check_libraries())
     yield check_packages(slow_probe)
     # As in backend selection, where the first obstacle decides.

@@ -22,6 +22,7 @@ class Machine:
             self.record = read_build_record()
         self._answer = _ask_driver(probe)
         self.driver = self._answer if isinstance(self._answer, gpus.Driver) else None
+        self.driver_is_broken = getattr(self._answer, "driver_is_broken", False)
         self.obstacles = list(machine_obstacles(read_build_record, self._query))
 
     def _query(self) -> gpus.Driver:
@@ -40,7 +41,7 @@ class Machine:
             fix = "Models run on the CPU, through torch. If there is a card, check nvidia-smi"
             if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
                 fix += f" and CUDA_VISIBLE_DEVICES, which is {visible!r}"
-            if isinstance(self._answer, gpus.NoGpuError) and self._answer.driver_is_broken:
+            if self.driver_is_broken:
                 fix = "Mend the driver"
             return Finding("gpu", "warn", "no GPU is visible", f"{fix}.", facts={"gpus": []})
         first, *others = (

@@ -30,3 +30,9 @@ def toolkit_majors(arch: int) -> list[int]:
     return [
         major for major in (12, 13) if arch >= oldest_arch[major] and major >= oldest_cuda(arch)[0]
     ]
+
+
+def runnable_majors(arch: int, driver_cuda: tuple[int, int]) -> list[int]:
+    """Those whose build for `arch` runs on a driver for `driver_cuda`."""
+    majors = toolkit_majors(arch)
+    return [major for major in majors if driver_cuda >= max((major, 0), oldest_cuda(arch))]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .arch import oldest_cuda, toolkit_majors
+from .arch import oldest_cuda, runnable_majors, toolkit_majors
 from .build_record import BuildRecord, DamagedBuildError, damaged_files
 from .gpus import Driver, Gpu, NoGpuError
 from .reinstall import reinstall
@@ -68,11 +68,7 @@ def fix_for_card(gpu: Gpu, driver: Driver, record: BuildRecord | None) -> str:
     majors = toolkit_majors(gpu.arch)
     if not majors:
         return f"The engine cannot be built for a card this old. {USE_TORCH}"
-    runnable = [
-        major
-        for major in majors
-        if (driver.cuda_major, driver.cuda_minor) >= max((major, 0), oldest_cuda(gpu.arch))
-    ]
+    runnable = runnable_majors(gpu.arch, (driver.cuda_major, driver.cuda_minor))
     if not runnable:
         major = built_major if built_major in majors else majors[-1]
         needed = _OLDEST_DRIVER[13 if 13 in majors else 12]

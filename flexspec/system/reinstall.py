@@ -5,9 +5,12 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
+from typing import Any
 
 # Naming the packages works wherever flexspec itself was installed from.
 ADD_TORCH = "pip install torch 'transformers>=5'"
+
+_STALE = "pip's cache ignores settings, so it may have served a wheel built for another card. "
 
 
 def reinstall(archs: Iterable[int] = (), cuda: int | None = None, damaged: bool = False) -> str:
@@ -15,16 +18,36 @@ def reinstall(archs: Iterable[int] = (), cuda: int | None = None, damaged: bool 
     settings = f"--config-settings=cuda_arch={','.join(map(str, archs)) or 'native'}"
     if cuda:
         settings += f" --config-settings=cuda={cuda}"
-    url = _repository()
-    if url is None:
-        return f"Reinstall from the checkout: pip install . {settings}"
-    # pip's wheel cache ignores settings, and pip leaves an equal version from a URL in place.
-    flags = "--no-cache-dir --force-reinstall --no-deps" if damaged else "--no-cache-dir"
-    return f"Reinstall: pip install {flags} {shlex.quote(url)} {settings}"
+    from_checkout = f"Reinstall from the checkout: pip install . {settings}"
+    version, origin = _origin()
+    if not (version or origin) or "dir_info" in origin:
+        return from_checkout
+    # pip leaves an equal version in place, and an sdist's has no label to tell variants apart.
+    forced = "--no-cache-dir --force-reinstall" + (" --no-deps" if damaged or not cuda else "")
+    why = "" if damaged else _STALE
+    match origin:
+        case {"url": url, "vcs_info": {"vcs": vcs, "commit_id": commit}}:
+            flags, source = forced if damaged else "--no-cache-dir", f"{vcs}+{url}@{commit}"
+            return f"{why}Reinstall: pip install {flags} {shlex.quote(source)} {settings}"
+        case _ if "+" in version:
+            again = ", adding --force-reinstall" if damaged else ""
+            return (
+                "Install this machine's prebuilt wheel with the command that `flexspec doctor "
+                f"--index URL` prints{again}. Or: {from_checkout}"
+            )
+        case {"url": str(url)}:
+            return f"{why}Reinstall: pip install {forced} {shlex.quote(url)} {settings}"
+    return (
+        f"{why}Reinstall, from the index that you used: pip install {forced} --no-binary=flexspec "
+        f"flexspec=={version} {settings}"
+    )
 
 
-def _repository() -> str | None:
+def _origin() -> tuple[str, dict[str, Any]]:
+    """The installed version, and the record of its URL, which an install by name does not have."""
     with suppress(metadata.PackageNotFoundError, OSError, ValueError, LookupError, TypeError):
-        origin = json.loads(metadata.distribution("flexspec").read_text("direct_url.json") or "")
-        return f"{origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"
-    return None
+        installed = metadata.distribution("flexspec")
+        return installed.version or "", dict(
+            json.loads(installed.read_text("direct_url.json") or "{}")
+        )
+    return "", {}

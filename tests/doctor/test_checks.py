@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from flexspec.doctor import packages, room, smoke, tiny_model
 from flexspec.doctor.child import Prober
 from flexspec.doctor.machine import Machine
+from flexspec.doctor.wheel import check_wheel
 from flexspec.system.gpus import Driver, Gpu
 from tests.support import reference
 from tests.support.flexflow_cache import add_to_cache, save_cacheable
@@ -175,3 +177,19 @@ def test_a_cached_model_that_a_run_would_refuse_blocks(tmp_path, monkeypatch):
     finding = room.check_cache(PROBE, None)
     assert (finding.status, finding.facts["refused"]) == ("fail", ["org/lacking", "org/mute"])
     assert any(lost.name in line for line in finding.details)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/cu13.sm89/"])
+def test_the_command_for_a_prebuilt_wheel(tmp_path, ending):
+    machine = SimpleNamespace(driver=CARD, driver_is_broken=False)
+    finding = check_wheel(machine, f"https://example.invalid/wheels{ending}")
+    assert (finding.status, finding.facts["command"]) == (
+        "ok",
+        "pip install flexspec==0.1.0+cu13.sm120 "
+        "--extra-index-url https://example.invalid/wheels/cu13.sm120/",
+    )
+    finding = check_wheel(machine, f"{tmp_path}/my index{ending}")
+    assert (finding.status, finding.summary) == (
+        "warn",
+        f"{tmp_path}/my index/cu13.sm120 is not an index",
+    )

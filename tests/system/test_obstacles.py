@@ -42,6 +42,36 @@ def test_the_first_fix_is_one_that_can_work(built, major, card, driver, advice, 
     assert obstacle.fix.endswith(ending)
 
 
+@pytest.mark.parametrize(
+    ("version", "origin", "start", "command"),
+    [
+        (
+            "0.1.0",
+            None,
+            "pip's cache",
+            "--force-reinstall --no-deps --no-binary=flexspec flexspec==0.1.0",
+        ),
+        ("0.1.0", {"url": "file:///f.tar.gz"}, "pip's cache", "--no-deps file:///f.tar.gz"),
+        ("0.1.0+cu13.sm120", None, "Install this machine's prebuilt", "pip install ."),
+        ("0.1.0+cu13.sm120", {"url": "file:///x", "dir_info": {}}, "Reinstall", "pip install ."),
+    ],
+    ids=["sdist-by-name", "sdist-by-url", "prebuilt", "checkout"],
+)
+def test_the_fix_follows_the_way_of_installing(
+    tmp_path, monkeypatch, version, origin, start, command
+):
+    info = tmp_path / f"flexspec-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: flexspec\nVersion: {version}\n")
+    if origin:
+        (info / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    fix = reinstall.reinstall([89])
+    assert fix.startswith(start)
+    assert fix.endswith(f"{command} --config-settings=cuda_arch=89")
+    assert ("--no-cache-dir" in fix) == ("+" not in version)
+
+
 def test_an_install_from_git_is_repeated_from_git(tmp_path, monkeypatch):
     info = tmp_path / "flexspec-0.1.0.dist-info"
     info.mkdir()

@@ -13,6 +13,7 @@ from tests.support import reference
 from tests.support.installation import copy_checkout
 from tests.support.process import CHECKOUT, run, succeed
 from tests.test_llm import PROMPT
+from wheels import binaries
 from wheels.source import PIN, patches
 
 pytestmark = pytest.mark.network
@@ -49,12 +50,7 @@ def test_cubins_for_the_asked_arch_and_no_other(native, engine_arch):
 def test_no_instructions_beyond_baseline_x86_64(native):
     libraries = list(native.glob("*.so"))
     assert len(libraries) == 2
-    for library in libraries:
-        listing = succeed("objdump", "--disassemble", "--no-show-raw-insn", library).stdout
-        mnemonics = set(re.findall(r":\t(\w+)", listing))
-        assert "mov" in mnemonics
-        newer = {name for name in mnemonics if re.fullmatch(r"v\w+|shlx|sarx|andn|popcnt", name)}
-        assert not newer
+    assert [binaries.newer_instructions(library) for library in libraries] == [set(), set()]
 
 
 def test_the_engine_links_only_cudart_and_cublas(native):

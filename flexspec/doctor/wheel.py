@@ -1,0 +1,53 @@
+"""The prebuilt wheel for this machine, and the command that installs it."""
+
+import os
+import re
+import shlex
+import tomllib
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ..system.prebuilt import label_for
+from .finding import Finding
+from .machine import Machine
+
+
+def check_wheel(machine: Machine, index: str | None) -> Finding:
+    """`index` is the folder or URL that has an index for each variant."""
+    if machine.driver_is_broken:
+        return Finding("wheel", "ok", "unknown until the driver works")
+    label = label_for(machine.driver)
+    if label is None:
+        summary = "no prebuilt wheel serves this card with this driver"
+        fix = "Update the driver, or build from the checkout: pip install ."
+        return Finding("wheel", "warn", summary, fix) if index else Finding("wheel", "ok", summary)
+    finding = Finding("wheel", "ok", f"this machine takes {label}", facts={"variant": label})
+    if index is None:
+        finding.details.append("flexspec doctor --index URL prints the command that installs it")
+        return finding
+    url = f"{_root_url(index)}/{label}/"
+    # With its label the version exists on no public index, so no other package can stand in.
+    words = ["pip", "install", f"flexspec=={_release()}+{label}", "--extra-index-url", url]
+    command = finding.facts["command"] = shlex.join(words)
+    finding.details.append(command)
+    folder = Path(unquote(urlsplit(url).path))
+    if url.startswith("file:") and not os.path.isfile(folder / "flexspec" / "index.html"):
+        fix = "Check the folder, or add that wheel with python -m wheels build and index."
+        finding.add("warn", f"{folder} is not an index", fix)
+    return finding
+
+
+def _root_url(index: str) -> str:
+    is_url = re.match(r"(https?|file)://", index)
+    url = index if is_url else Path(os.path.abspath(os.path.expanduser(index))).as_uri()
+    # After a change of card, the URL at hand is the old card's.
+    return re.sub(r"/(cpu|cu\d+(\.sm\d+)+)$", "", url.rstrip("/"))
+
+
+def _release() -> str:
+    try:
+        return metadata.version("flexspec").partition("+")[0]
+    except metadata.PackageNotFoundError:  # doctor also runs in a checkout, before any install
+        project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+        return str(project["tool"]["dynamic-metadata"][0]["version"])

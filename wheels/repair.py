@@ -1,0 +1,63 @@
+"""Gives a wheel the manylinux tag that its symbols allow. NVIDIA's libraries stay outside."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .errors import BuildError
+from .inspection import require_fit
+from .names import WheelName
+
+_DEPENDENCIES = ("libcudart.so.*", "libcublas.so.*", "libcublasLt.so.*")
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("repair", help="run auditwheel on a wheel, and inspect the result")
+    parser.add_argument("wheel", type=Path, metavar="WHEEL")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="for the result")
+    parser.set_defaults(run=lambda arguments: print(repair(arguments.wheel, arguments.folder)))
+
+
+def repair(wheel: Path, folder: Path) -> Path:
+    """Only a wheel that passes inspection reaches `folder`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if WheelName.of(wheel).cuda_major:
+            _run_auditwheel(wheel, scratch)
+        else:
+            shutil.copy(wheel, scratch)
+        [repaired] = Path(scratch).glob("*.whl")
+        require_fit(repaired)
+        folder.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copy(repaired, folder))
+
+
+def auditwheel() -> list[str]:
+    # The manylinux images have it as a program, in an environment of its own.
+    command = [sys.executable, "-m", "auditwheel"] if find_spec("auditwheel") else ["auditwheel"]
+    if not (shutil.which(command[0]) and shutil.which("patchelf", path=_search_path())):
+        raise BuildError("auditwheel or patchelf is missing: pip install auditwheel patchelf")
+    return command
+
+
+def _search_path() -> str:
+    """With this environment's programs, even if it is not activated."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+
+
+def _run_auditwheel(wheel: Path, folder: str) -> None:
+    excluded = [f"--exclude={name}" for name in _DEPENDENCIES]
+    done = subprocess.run(
+        [*auditwheel(), "repair", *excluded, "--wheel-dir", folder, wheel.absolute()],
+        env=os.environ | {"PATH": _search_path()},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise BuildError(f"auditwheel cannot repair {wheel.name}:\n{done.stderr.strip()}")
