@@ -47,12 +47,19 @@ def dependencies(library: Path) -> set[str]:
     return set(re.findall(r"\(NEEDED\).*\[(.+)\]", _binutils("readelf", "--dynamic", library)))
 
 
+def search_path(library: Path) -> list[str]:
+    entries = re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", _binutils("readelf", "--dynamic", library))
+    return [folder for entry in entries for folder in entry.split(":") if folder]
+
+
+def is_relative(folder: str) -> bool:
+    return folder.startswith("$ORIGIN")
+
+
 def build_paths(library: Path) -> set[str]:
     """Absolute names of source files, and search paths that do not start at the library."""
-    searched = re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", _binutils("readelf", "--dynamic", library))
-    folders = {folder for entry in searched for folder in entry.split(":")}
     sources = {path.decode() for path in _SOURCE_PATH.findall(library.read_bytes())}
-    return sources | {folder for folder in folders if not folder.startswith("$ORIGIN")}
+    return sources | {folder for folder in search_path(library) if not is_relative(folder)}
 
 
 def _binutils(*command: str | Path) -> str:

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,7 @@ from wheels.__main__ import main
 from wheels.building import variants_for
 from wheels.matrix import MATRIX
 from wheels.names import WheelName
+from wheels.repair import repair
 
 ENGINE = "flexspec_native/libflexspec_engine.so"
 
@@ -157,6 +159,19 @@ def test_a_careless_build_is_refused_on_every_count(wheel, tmp_path):
         "careless.cc is not named as a variant",
     ]:
         assert expected in stopped.value.code
+
+
+@pytest.mark.network
+def test_repair_drops_the_search_path_that_condas_compilers_add(wheel, tmp_path):
+    def add_search_path(files):
+        (library := tmp_path / "engine.so").write_bytes(files[ENGINE])
+        patchelf = Path(sys.executable).with_name("patchelf")
+        succeed(patchelf, "--set-rpath", "/opt/conda/lib", library)
+        files[ENGINE] = library.read_bytes()
+
+    repaired = repair(changed(wheel, tmp_path, edit=add_search_path), tmp_path / "repaired")
+    with zipfile.ZipFile(repaired) as archive:
+        assert b"/opt/conda" not in archive.read(ENGINE)
 
 
 @pytest.mark.network
