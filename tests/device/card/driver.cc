@@ -71,6 +71,7 @@ API cuDeviceGetUuid_v2(char* uuid, int) {
   std::memset(uuid, 1, 16);
   return 0;
 }
+API cuDeviceGetUuid(char* uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }  // CUDA 12
 API cuDeviceGetAttribute(int* value, Attribute attribute, int) {
   switch (attribute) {
     case kMajor:
