@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import BuildError
+from .paths import as_typed
 
 ConfigSettings = Mapping[str, str | list[str]] | None
 
@@ -60,7 +61,7 @@ def parse_settings(given: ConfigSettings) -> Settings:
     return Settings(
         cuda_arch=ours.get("cuda_arch", os.environ.get("FF_CUDA_ARCH") or None),
         cuda=int(cuda) if cuda else None,
-        flexflow_source=None if source is None else Path(source).expanduser().absolute(),
+        flexflow_source=None if source is None else as_typed(source),
         jobs=int(jobs) if jobs else None,
         passed_on=passed_on,
     )

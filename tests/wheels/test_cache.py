@@ -10,7 +10,9 @@ import pytest
 
 from tests.support.process import CHECKOUT
 from tests.wheels.test_variant import make_toolkit
-from wheels.cache import read_tree, write_tree
+from wheels import backend
+from wheels.cache import prune, read_tree, write_tree
+from wheels.matrix import MATRIX
 
 BUILD = """
 import sys
@@ -107,6 +109,46 @@ def test_compilers_that_outlive_a_killed_build_keep_the_lock(scene):
     assert "waiting for another build" in scene.build().stdout.readline()
     assert scene.finish() == ["whole"]
     assert scene.log() == ["start", "end"] * 2
+
+
+def make_entries(folder, days_unused):
+    for name, days in days_unused.items():
+        write_tree(folder / name, {"file": b""})
+        os.utime(folder / name, (time.time() - days * 86400,) * 2)
+
+
+def test_pruning_spares_what_is_recent_and_what_is_not_ours(tmp_path):
+    kept = {"a" * 16: 0.1, "b" * 16: 0.9, ".partial-running": 0, "my notes": 900}
+    make_entries(tmp_path, kept | {"c" * 16: 2, ".partial-killed": 2})
+    prune(tmp_path, keep=1)
+    assert {entry.name for entry in tmp_path.iterdir()} == set(kept)
+
+
+def test_a_build_prunes_the_cache_and_keeps_what_it_used(scene, monkeypatch):
+    scene.build()
+    scene.finish()
+    cache = scene.folder / "cache"
+    used = {kind: next((cache / kind).iterdir()) for kind in ("engines", "work")}
+    others = {f"{days:016x}": days for days in range(2, 22)}
+    for kind, entry in used.items():
+        make_entries(cache / kind, others)
+        os.utime(entry, (0, 0))
+
+    monkeypatch.setenv("CUDA_HOME", str(scene.folder / "cuda"))
+    monkeypatch.setenv("FLEXSPEC_BUILD_CACHE", str(cache))
+    monkeypatch.setenv("_FLEXSPEC_VARIANT", "")
+    monkeypatch.setattr(backend, "_pybind11_file", scene.folder.joinpath)
+    monkeypatch.setattr(backend.scikit, "build_wheel", lambda *_: "wheel")
+    backend.build_wheel(str(scene.folder), {"cuda_arch": "89"})
+
+    for kind, count in {"engines": 16, "work": 2}.items():
+        left = {entry.name for entry in (cache / kind).iterdir()}
+        assert left == {used[kind].name, *list(others)[: count - 1]}
+
+
+def test_the_cache_keeps_a_whole_release():
+    assert len(MATRIX.archs) * len(MATRIX.cuda) <= backend.KEPT_ENGINES
+    assert len(MATRIX.cuda) <= backend.KEPT_WORK_FOLDERS
 
 
 def test_syncing_touches_only_what_changed(tmp_path):
