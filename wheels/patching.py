@@ -7,6 +7,9 @@ from typing import Any
 
 from .cache import read_tree, write_tree
 
+# Upstream repeats whole blocks between functions, so a match further away is likely another one.
+_MOST_LINES_MOVED = 100
+
 
 def apply_patches(
     files: dict[str, bytes], patch_files: list[Path]
@@ -48,7 +51,8 @@ def _locate(hunks: list[Any], file: Path) -> str | None:
         expected = hunk.startsrc - 1 + shift
         starts = [expected]
         if lines[expected : expected + len(old)] != old:
-            starts = [i for i in range(len(lines)) if lines[i : i + len(old)] == old]
+            near = range(max(0, expected - _MOST_LINES_MOVED), expected + _MOST_LINES_MOVED + 1)
+            starts = [i for i in near if lines[i : i + len(old)] == old]
         if len(starts) == 1:
             shift = starts[0] + 1 - hunk.startsrc
             hunk.startsrc += shift
@@ -56,6 +60,6 @@ def _locate(hunks: list[Any], file: Path) -> str | None:
             lost.append(
                 f"the hunk at line {hunk.startsrc} matches in {len(starts)} places"
                 if starts
-                else f"the text of the hunk at line {hunk.startsrc} has changed"
+                else f"the text at line {hunk.startsrc} has changed or moved far"
             )
     return "; ".join(lost) or None

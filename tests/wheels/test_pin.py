@@ -86,7 +86,7 @@ def test_all_that_does_not_fit_is_named_and_the_pin_stays(release, pin_file, cap
         move(archive)
     assert capsys.readouterr().out.splitlines()[1:] == [
         "LICENSE is listed under unpack in pin.toml, but is not in the archive",
-        "01-both.patch does not apply to src/b.cc: the text of the hunk at line 1 has changed",
+        "01-both.patch does not apply to src/b.cc: the text at line 1 has changed or moved far",
         "03-other.patch does not apply to src/c.cc: there is no such file",
     ]
     assert pin_file.read_bytes() == before
@@ -94,10 +94,18 @@ def test_all_that_does_not_fit_is_named_and_the_pin_stays(release, pin_file, cap
     assert source.read_pin().version == "99.1"
 
 
-def test_a_hunk_that_fits_in_two_places_is_not_guessed(release, capsys):
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("new\n" + TEXT * 2, "the hunk at line 1 matches in 2 places"),
+        ("new\n" * 101 + TEXT, "the text at line 1 has changed or moved far"),
+    ],
+    ids=["twice", "far"],
+)
+def test_a_hunks_place_is_not_guessed(release, capsys, text, problem):
     with pytest.raises(BuildError):
-        move(release({"src/c.cc": "new\n" + TEXT * 2}))
-    assert "src/c.cc: the hunk at line 1 matches in 2 places" in capsys.readouterr().out
+        move(release({"src/c.cc": text}))
+    assert f"src/c.cc: {problem}" in capsys.readouterr().out
 
 
 def test_check_only_reports(release, tmp_path):

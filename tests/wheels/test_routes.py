@@ -17,6 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
+from tests.device.install import Card, environment
 from tests.support import reference
 from tests.support.installation import copy_checkout
 from tests.support.process import CHECKOUT, run, succeed
@@ -199,12 +200,12 @@ def test_pip_resolves_the_sdists_engine_variant(place, sdist, index, engine_arch
     assert names == {"flexspec"} | ALWAYS | NVIDIA
 
 
-def generate(place, environment, model, folder, **options):
+def generate(place, variables, model, folder, **options):
     script = (
         f"import flexspec; print(flexspec.generate({PROMPT}, model={str(model)!r},"
         f"backend='flexflow', dtype='float32', max_new_tokens=8, **{options}).token_ids)"
     )
-    return json.loads(succeed(place.python, "-c", script, cwd=folder, env=environment).stdout)
+    return json.loads(succeed(place.python, "-c", script, cwd=folder, env=variables).stdout)
 
 
 def test_uv_installs_an_engine_by_name(place, index, engine_arch, engine_environment, tiny):
@@ -246,7 +247,8 @@ def test_an_editable_install_with_an_engine(place, checkout, engine_arch, engine
     assert generate(place, engine_environment, tiny(), place.folder, isolate=True) == expected
     doctor = [place.python.with_name("flexspec"), "doctor", "--run", "--json"]
     report = json.loads(succeed(*doctor, cwd=place.folder, env=engine_environment).stdout)
-    print(report)
+    facts = {check["name"]: check["facts"] for check in report["checks"]}
+    assert (facts["build"]["archs"], facts["tree"]["backend"]) == ([engine_arch], "flexflow")
 
 
 @pytest.fixture
@@ -271,9 +273,13 @@ def test_uv_builds_again_after_an_edit(place, checkout, listed):
 @pytest.mark.emulated
 def test_uv_follows_a_change_of_card_or_of_the_variable(place, checkout, listed):
     def arch(*wanted, card, **variables):
-        linker = {"LD_LIBRARY_PATH": environment(Card(card))["LD_LIBRARY_PATH"]}
-        device = {name: value for name, value in environment(Card(card)).items() if os.environ.get(name) != value}
-        done = place.install("uv", "--no-deps", "--dry-run", "-v", *wanted, **device | variables)
-        return done.stderr
+        """A dry run, because these engines are not in the cache."""
+        device = dict(environment(Card(card)).items() - os.environ.items())
+        done = place.install("uv", "--no-deps", "--dry-run", "-v", *wanted, **device, **variables)
+        return re.search(r"flexspec==0\.1\.0\+cu\d+\.sm(\d+)", done.stderr)[1]
 
-    assert arch(checkout, card=89)
+    assert arch(checkout, card=89) == "89"
+    assert arch(checkout, card=90) == "90"
+    assert arch(*listed, card=90, FF_CUDA_ARCH="80") == "80"
+    assert arch(*listed, card=90, FF_CUDA_ARCH="86") == "86"
+    assert arch(*listed, "-C", "cuda_arch=75", card=90, FF_CUDA_ARCH="86") == "75"
