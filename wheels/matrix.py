@@ -38,7 +38,8 @@ class Matrix:
 
 def _read() -> Matrix:
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    return Matrix(**table | {"cuda": [Cuda(**entry) for entry in table["cuda"]]})
+    table["cuda"] = [Cuda(**entry) for entry in table["cuda"]]
+    return Matrix(**table)
 
 
 MATRIX = _read()
