@@ -1,7 +1,6 @@
 """Finding GPUs. A build asks NVML what is installed; a run asks CUDA what it may use."""
 
 import ctypes
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import BackendError
@@ -83,8 +82,11 @@ def _driver(cuda_version: int, gpus: list[Gpu]) -> Driver:
 
 def driver_release() -> str | None:
     """Such as 580.65.06. Only NVML knows it, and some containers have no NVML."""
-    nvml, text = _open_driver("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
-    if nvml is None or nvml.nvmlInit_v2():
+    try:
+        nvml, text = _open_driver("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
+    except NoGpuError:
+        return None
+    if nvml.nvmlInit_v2():
         return None
     nvml.nvmlSystemGetDriverVersion(text, len(text))
     nvml.nvmlShutdown()
@@ -110,19 +112,21 @@ def free_and_total_bytes(index: int) -> tuple[int, int]:
     return free.value, total.value
 
 
-def _open_driver(soname: str) -> ctypes.CDLL | None:
+def _open_driver(soname: str) -> ctypes.CDLL:
+    reason = "there is no NVIDIA driver"
     for name in (soname, f"{_WSL_FOLDER}/{soname}"):
-        with suppress(OSError):
+        try:
             return ctypes.CDLL(name)
-    return None
+        except OSError as error:
+            # Not a broken driver as such: containers without a GPU often have an empty file here.
+            if not str(error).startswith(f"{name}: cannot open"):
+                reason = f"the NVIDIA driver does not load ({error})"
+    raise NoGpuError(reason)
 
 
 class _Cuda:
     def __init__(self) -> None:
-        library = _open_driver("libcuda.so.1")
-        if library is None:
-            raise NoGpuError("there is no NVIDIA driver")
-        self._library = library
+        self._library = _open_driver("libcuda.so.1")
         self.call("cuInit", 0)
 
     def call(self, function: str, *arguments: object) -> None:

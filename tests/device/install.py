@@ -28,7 +28,9 @@ def environment(card):
     """The environment in which a process sees `card`."""
     folder = cache() / "driver"
     for name, sources in LIBRARIES.items():
-        build_library(folder / name, f"-Wl,-soname,{name}", *(SOURCES / file for file in sources))
+        files = (SOURCES / file for file in sources)
+        # Before glibc 2.34, as in the manylinux images, the last two are libraries of their own.
+        build_library(folder / name, f"-Wl,-soname,{name}", *files, "-ldl", "-pthread")
     linker_path = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
     return {
         **os.environ,

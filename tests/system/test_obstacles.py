@@ -10,6 +10,7 @@ from flexspec.system.gpus import Driver, Gpu
 from flexspec.system.obstacles import machine_obstacles
 from tests.device.install import Card, environment
 from tests.support.libraries import copy_native, cut_short, python, with_path
+from tests.support.process import CHECKOUT, run
 
 COMMAND = "pip install . --config-settings=cuda_arch="
 CUDA = " --config-settings=cuda="
@@ -153,3 +154,11 @@ def test_a_wrong_build_raises_before_its_code_loads(tmp_path, tiny, record, cuda
     """
     done = python(script, tiny(), env=with_path(environment(Card(89, cuda=cuda)), tmp_path))
     assert message in done.stdout
+
+
+def test_a_driver_that_does_not_load_is_told_from_none(tmp_path):
+    (tmp_path / "libcuda.so.1").touch()
+    script = "from flexspec.system import gpus; gpus.query_cuda()"
+    done = run(sys.executable, "-c", script, cwd=CHECKOUT, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "the NVIDIA driver does not load" in done.stderr
+    assert "file too short" in done.stderr
