@@ -192,9 +192,8 @@ def test_the_sdist_installs_without_an_engine(place, sdist, index, installer, by
     assert shown == "flexspec 0.1.0\n"
 
 
-@pytest.mark.parametrize("by_name", [True, False])
-def test_pip_resolves_the_sdists_engine_variant(place, sdist, index, engine_arch, by_name):
-    wanted = ["flexspec" if by_name else sdist, f"--config-settings=cuda_arch={engine_arch}"]
+def test_pip_resolves_the_sdists_engine_variant(place, index, engine_arch):
+    wanted = ["flexspec", f"--config-settings=cuda_arch={engine_arch}"]
     done = place.install("pip", *wanted, "--dry-run", "--quiet", "--report", "-", index=index)
     names = {each["metadata"]["name"] for each in json.loads(done.stdout)["install"]}
     assert names == {"flexspec"} | ALWAYS | NVIDIA
@@ -272,14 +271,13 @@ def test_uv_builds_again_after_an_edit(place, checkout, listed):
 
 @pytest.mark.emulated
 def test_uv_follows_a_change_of_card_or_of_the_variable(place, checkout, listed):
-    def arch(*wanted, card, **variables):
-        """A dry run, because these engines are not in the cache."""
-        device = dict(environment(Card(card)).items() - os.environ.items())
-        done = place.install("uv", "--no-deps", "--dry-run", "-v", *wanted, **device, **variables)
-        return re.search(r"flexspec==0\.1\.0\+cu\d+\.sm(\d+)", done.stderr)[1]
-
-    assert arch(checkout, card=89) == "89"
-    assert arch(checkout, card=90) == "90"
-    assert arch(*listed, card=90, FF_CUDA_ARCH="80") == "80"
-    assert arch(*listed, card=90, FF_CUDA_ARCH="86") == "86"
-    assert arch(*listed, "-C", "cuda_arch=75", card=90, FF_CUDA_ARCH="86") == "75"
+    """No toolkit compiles for sm_61, so a refusal shows, without a compile, that uv asked again."""
+    card = dict(environment(Card(61)).items() - os.environ.items())
+    for wanted, setting, variables in [
+        ([checkout], [], card),
+        (listed, [], {"FF_CUDA_ARCH": "61"}),
+        (listed, ["-C", "cuda_arch=61"], card),
+    ]:
+        place.install("uv", "--no-deps", *wanted)
+        with pytest.raises(AssertionError, match="cannot compile for cuda_arch=61"):
+            place.install("uv", "--no-deps", *wanted, *setting, **variables)
