@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 from flexspec.cli import main
+from flexspec.system.build_record import read_build_record
 from tests.device.install import Card, environment
 from tests.support.flexflow_cache import add_to_cache, save_cacheable, snapshot
 from tests.support.libraries import (
@@ -92,8 +93,8 @@ def test_an_abort_in_the_smoke_test_is_reported(doctor, hide, site, engine_arch,
 @pytest.mark.engine
 def test_doctor_and_a_run_give_the_same_obstacle(doctor, flexspec, hide, site, tiny):
     hide("torch")
-    copy_native(site, archs=[120], cuda_version="13.0.88")
-    card = environment(Card(89, memory=300, cuda=(12, 8)))
+    copy_native(site, archs=[120])
+    card = environment(Card(89, memory=300, cuda=(read_build_record().cuda_major - 1, 8)))
     checks, blocking = doctor(card, "--run", "--cache-folder", site / "nowhere")
     assert blocking == ["driver", "build", "memory", "cache", "run"]
     build = checks["build"]
