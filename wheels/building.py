@@ -53,7 +53,11 @@ def variants_for(archs: str, cuda: str | None) -> dict[str, dict[str, str]]:
     variants = {}
     for word in words:
         settings = {"cuda_arch": word} | ({"cuda": cuda} if cuda else {})
-        variant = choose_variant(parse_settings(settings))
+        try:
+            variant = choose_variant(parse_settings(settings))
+        except BuildError as error:
+            advice = str(error).replace("--config-settings=cuda_arch=", "--arch ")
+            raise BuildError(advice.replace("--config-settings=cuda=", "--cuda ")) from None
         variants[variant.label if variant else "cpu"] = settings
     return variants
 

@@ -1,5 +1,6 @@
 """A static package index for each variant. In a shared one, pip would take any arch's wheel."""
 
+import argparse
 import email
 import hashlib
 import html
@@ -10,22 +11,27 @@ from typing import Any
 from urllib.parse import quote
 
 from .errors import BuildError
+from .inspection import require_fit
 from .names import WheelName
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("index", help="write an index that pip and uv install from")
-    parser.set_defaults(run=lambda arguments: _run(arguments.wheels, arguments.output))
+    parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--wheels", type=Path, default=Path("dist"), metavar="FOLDER", help="(%(default)s)")
     add("--output", type=Path, metavar="FOLDER", help="(index, among the wheels)")
+    add("--no-inspect", action="store_true", help="for wheels that are published already")
 
 
-def _run(folder: Path, output: Path | None) -> None:
-    output = output or folder / "index"
+def _run(arguments: argparse.Namespace) -> None:
+    folder: Path = arguments.wheels
+    output: Path = arguments.output or folder / "index"
     wheels = sorted(folder.glob("*.whl"))
     if not wheels:
         raise BuildError(f"{folder} has no wheels. Make some: python -m wheels build --arch 89")
+    for wheel in [] if arguments.no_inspect else wheels:
+        require_fit(wheel)
     for label in write_index(wheels, output):
         print((output / label).absolute().as_uri())
 

@@ -35,7 +35,7 @@ jobs:
           GH_REPO: ${{ github.repository }}
           TAGS_WITH_WHEELS: >-
             .[] | select((.draft | not) and any(.assets[]; .name | endswith(".whl"))) | .tag_name
-      - run: python3 -m wheels index --wheels dist --output dist/index
+      - run: python3 -m wheels index --wheels dist --output dist/index --no-inspect
       - run: >-
           python3 -m wheels.release relink dist/index
           "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download"

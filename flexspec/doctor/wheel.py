@@ -3,10 +3,11 @@
 import os
 import re
 import shlex
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ..system.prebuilt import label_for
 from .finding import Finding
@@ -28,14 +29,26 @@ def check_wheel(machine: Machine, index: str | None) -> Finding:
         return finding
     url = f"{_root_url(index)}/{label}/"
     # With its label the version exists on no public index, so no other package can stand in.
-    words = ["pip", "install", f"flexspec=={_release()}+{label}", "--extra-index-url", url]
+    version = f"{_release()}+{label}"
+    words = ["pip", "install", f"flexspec=={version}", "--extra-index-url", url]
     command = finding.facts["command"] = shlex.join(words)
     finding.details.append(command)
-    folder = Path(unquote(urlsplit(url).path))
-    if url.startswith("file:") and not os.path.isfile(folder / "flexspec" / "index.html"):
+    if url.startswith("file:") and (problem := _lack(url, version)):
         fix = "Check the folder, or add that wheel with python -m wheels build and index."
-        finding.add("warn", f"{folder} is not an index", fix)
+        finding.add("warn", problem, fix)
     return finding
+
+
+def _lack(url: str, version: str) -> str | None:
+    folder = Path(unquote(re.sub(r"^file://[^/]*", "", url)))
+    try:
+        page = (folder / "flexspec" / "index.html").read_text(errors="replace")
+    except (OSError, ValueError):
+        return f"{folder} is not an index"
+    major, minor = sys.version_info[:2]
+    if any(f"flexspec-{version}-{tag}-" in page for tag in ("py3", f"cp{major}{minor}")):
+        return None
+    return f"{folder} has no wheel of {version} for Python {major}.{minor}"
 
 
 def _root_url(index: str) -> str:

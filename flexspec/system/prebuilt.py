@@ -1,6 +1,6 @@
 """Which prebuilt wheel serves a machine."""
 
-from .arch import runnable_majors, serves
+from .arch import runnable_majors, serves, toolkit_majors
 from .gpus import Driver
 
 # Those of the release matrix, which the package cannot import. A test compares the two.
@@ -9,7 +9,7 @@ WHEEL_ARCHS = (75, 80, 86, 89, 90, 100, 120)
 
 def label_for(driver: Driver | None) -> str | None:
     """For the first card, with the newest CUDA that its driver runs. None if there is no wheel."""
-    if driver is None:
+    if driver is None or not toolkit_majors(driver.gpus[0].arch):
         return "cpu"
     card = driver.gpus[0].arch
     arch = max((built for built in WHEEL_ARCHS if serves(built, card)), default=None)

@@ -23,13 +23,13 @@ def reinstall(archs: Iterable[int] = (), cuda: int | None = None, damaged: bool 
     if not (version or origin) or "dir_info" in origin:
         return from_checkout
     # pip leaves an equal version in place, and an sdist's has no label to tell variants apart.
-    forced = "--no-cache-dir --force-reinstall" + (" --no-deps" if damaged or not cuda else "")
+    forced = "--no-cache-dir --force-reinstall" + (" --no-deps" if damaged else "")
     why = "" if damaged else _STALE
     match origin:
         case {"url": url, "vcs_info": {"vcs": vcs, "commit_id": commit}}:
             flags, source = forced if damaged else "--no-cache-dir", f"{vcs}+{url}@{commit}"
             return f"{why}Reinstall: pip install {flags} {shlex.quote(source)} {settings}"
-        case _ if "+" in version:
+        case _ if "+" in version or str(origin.get("url")).endswith(".whl"):
             again = ", adding --force-reinstall" if damaged else ""
             return (
                 "Install this machine's prebuilt wheel with the command that `flexspec doctor "

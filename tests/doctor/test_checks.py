@@ -193,3 +193,13 @@ def test_the_command_for_a_prebuilt_wheel(tmp_path, ending):
         "warn",
         f"{tmp_path}/my index/cu13.sm120 is not an index",
     )
+
+
+def test_an_index_must_have_this_pythons_wheel(tmp_path):
+    machine = SimpleNamespace(driver=CARD, driver_is_broken=False)
+    assert check_wheel(machine, "https://[host]/wheels").status == "ok"
+    page = tmp_path / "cu13.sm120/flexspec/index.html"
+    page.parent.mkdir(parents=True)
+    for tag, status in [("cp39", "warn"), (f"cp3{sys.version_info.minor}", "ok")]:
+        page.write_text(f"<a>flexspec-0.1.0+cu13.sm120-{tag}-{tag}-manylinux_2_28_x86_64.whl</a>")
+        assert check_wheel(machine, str(tmp_path)).status == status

@@ -50,13 +50,14 @@ def test_the_first_fix_is_one_that_can_work(built, major, card, driver, advice, 
             "0.1.0",
             None,
             "pip's cache",
-            "--force-reinstall --no-deps --no-binary=flexspec flexspec==0.1.0",
+            "--force-reinstall --no-binary=flexspec flexspec==0.1.0",
         ),
-        ("0.1.0", {"url": "file:///f.tar.gz"}, "pip's cache", "--no-deps file:///f.tar.gz"),
+        ("0.1.0", {"url": "file:///f.tar.gz"}, "pip's cache", "--force-reinstall file:///f.tar.gz"),
+        ("0.1.0", {"url": "file:///f.whl"}, "Install this machine's prebuilt", "pip install ."),
         ("0.1.0+cu13.sm120", None, "Install this machine's prebuilt", "pip install ."),
         ("0.1.0+cu13.sm120", {"url": "file:///x", "dir_info": {}}, "Reinstall", "pip install ."),
     ],
-    ids=["sdist-by-name", "sdist-by-url", "prebuilt", "checkout"],
+    ids=["sdist-by-name", "sdist-by-url", "unlabelled-wheel", "prebuilt", "checkout"],
 )
 def test_the_fix_follows_the_way_of_installing(
     tmp_path, monkeypatch, version, origin, start, command
@@ -70,7 +71,7 @@ def test_the_fix_follows_the_way_of_installing(
     fix = reinstall.reinstall([89])
     assert fix.startswith(start)
     assert fix.endswith(f"{command} --config-settings=cuda_arch=89")
-    assert ("--no-cache-dir" in fix) == ("+" not in version)
+    assert ("--no-cache-dir" in fix) == (start == "pip's cache")
 
 
 def test_an_install_from_git_is_repeated_from_git(tmp_path, monkeypatch):

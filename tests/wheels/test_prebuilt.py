@@ -92,7 +92,7 @@ def test_installers_take_each_variant_from_its_index_and_check_its_hash(dist, tm
         assert (tmp_path / label / f"flexspec-0.1.0+{label}.dist-info").is_dir()
         assert (tmp_path / label / ENGINE).exists() == (label != "cpu")
 
-    main(["index", "--wheels", str(dist), "--output", str(tmp_path / "index")])
+    main(["index", "--wheels", str(dist), "--output", str(tmp_path / "index"), "--no-inspect"])
     [served] = (tmp_path / "index/cpu/flexspec").glob("*.whl")
     digest = hashlib.sha256(served.read_bytes()).hexdigest()
     assert f"#sha256={digest}" in served.with_name("index.html").read_text()
@@ -190,12 +190,15 @@ def fake_wheel(folder, version):
 
 
 def test_an_index_keeps_earlier_releases_and_refuses_strays(tmp_path):
-    def index(folder):
-        main(["index", "--wheels", str(tmp_path / folder), "--output", str(tmp_path / "site")])
+    def index(folder, flags=("--no-inspect",)):
+        places = ["--wheels", str(tmp_path / folder), "--output", str(tmp_path / "site")]
+        main(["index", *places, *flags])
         return (tmp_path / "site/cpu/flexspec/index.html").read_text()
 
     fake_wheel(tmp_path / "old", "0.1.0+cpu")
     fake_wheel(tmp_path / "new", "0.2.0+cpu")
+    with pytest.raises(SystemExit, match="is not fit to publish"):
+        index("old", flags=())
     index("old")
     page = index("new")
     assert re.findall(r'href="flexspec-([^-]+)', page) == ["0.1.0%2Bcpu", "0.2.0%2Bcpu"]
@@ -211,7 +214,7 @@ def test_an_index_keeps_earlier_releases_and_refuses_strays(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--arch 89,abc", "'abc' is not a GPU architecture"),
+        ("--arch 89,abc", "(?s)'abc' is not a GPU architecture.*as in --arch 89"),
         ("--arch 89,999", "cannot compile for cuda_arch=999"),
         ("--arch ,", "at least one arch"),
         ("--arch none --python 2.5", "no Python named 2.5"),
@@ -241,6 +244,7 @@ def test_every_variant_of_the_table_is_one_that_doctor_names(monkeypatch, tmp_pa
         (120, (12, 4), None),
         (89, (11, 8), None),
         (70, (12, 8), None),
+        (61, (12, 8), "cpu"),
         (110, (13, 0), None),
     ],
 )
