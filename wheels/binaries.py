@@ -23,7 +23,7 @@ _SOURCE_PATH = re.compile(
 
 
 def cubin_archs(library: Path) -> list[set[int]]:
-    """For each fat binary. cuobjdump would miss Realm's, which is embedded as plain data."""
+    """For each fat binary. Reading the headers ourselves spares inspection a CUDA toolkit."""
     content, found = library.read_bytes(), []
     for match in re.finditer(_FATBIN_START, content):
         position = match.start() + _FATBIN.size

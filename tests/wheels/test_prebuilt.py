@@ -179,8 +179,7 @@ def test_our_reading_of_fat_binaries_agrees_with_cuobjdump(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         library = tmp_path / archive.extract(ENGINE, tmp_path)
     listed = compile_kernel.cuobjdump("-lelf", library).count(".cubin")
-    # And Realm's, which cuobjdump does not see.
-    assert binaries.cubin_archs(library) == [compile_kernel.cubin_archs(library)] * (listed + 1)
+    assert binaries.cubin_archs(library) == [compile_kernel.cubin_archs(library)] * listed
 
 
 def fake_wheel(folder, version):

@@ -28,7 +28,9 @@ from wheels.cache import read_tree, write_tree
 pytestmark = pytest.mark.network
 
 MANUAL = (CHECKOUT / "docs/install.md").read_text().replace("\\\n", "")
-BUILD_TOOLS, COMPILER = map(str.split, re.findall(r"pip download --dest kit (\w.*)", MANUAL))
+BUILD_TOOLS, COMPILER, CUBLAS_12 = map(
+    str.split, re.findall(r"pip download --dest kit (\w.*)", MANUAL)
+)
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 ALWAYS = {Requirement(each).name for each in PROJECT["tool"]["dynamic-metadata"][0]["dependencies"]}
 TORCH, NVIDIA = {"torch", "transformers"}, {"nvidia-cuda-runtime", "nvidia-cublas"}
@@ -145,7 +147,8 @@ def index(tmp_path_factory, sdist):
 
 def test_the_manual_names_the_compiler_that_the_build_asks_for():
     wheels = toolkit._COMPILER_WHEELS | toolkit._CUBLAS_WHEELS[13]
-    assert set(COMPILER) == {f"{name}=={version}" for name, version in wheels.items()}
+    for named, asked in [(COMPILER, wheels), (CUBLAS_12, toolkit._CUBLAS_WHEELS[12])]:
+        assert set(named) == {f"{name}=={version}" for name, version in asked.items()}
 
 
 def test_the_sdist_holds_the_source_and_the_archive_and_no_junk(built, sdist):
