@@ -2,7 +2,6 @@
 
 import argparse
 import email
-import hashlib
 import html
 import shutil
 import zipfile
@@ -13,6 +12,7 @@ from urllib.parse import quote
 from .errors import BuildError
 from .inspection import require_fit
 from .names import WheelName
+from .source import sha256
 
 
 def add_parser(commands: Any) -> None:
@@ -60,7 +60,7 @@ def _link(wheel: Path) -> str:
     except (zipfile.BadZipFile, KeyError) as error:
         raise BuildError(f"{wheel} is damaged or renamed ({error}): build it again.") from None
     pythons = html.escape(email.message_from_bytes(content).get("Requires-Python", ""))
-    target = f"{quote(wheel.name)}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
+    target = f"{quote(wheel.name)}#sha256={sha256(wheel)}"
     return f'<a href="{target}" data-requires-python="{pythons}">{wheel.name}</a>'
 
 

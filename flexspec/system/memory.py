@@ -44,8 +44,19 @@ def require_host_memory(needed_bytes: int, ceiling_mib: int | None) -> None:
         raise OutOfMemoryError(f"{needed}, and {amount(free)} are free. Free some, {remedy}.")
 
 
+def announce_offload(name: str, offloaded: int, layers: int, size: int) -> None:
+    warn_once(
+        f"offloading {offloaded} of the {layers} layers of {name}: {whole_mib(size)} MiB cross to "
+        "the card in every pass"
+    )
+
+
+def whole_mib(size: int) -> int:
+    return -(-size // MIB)
+
+
 def amount(size: int) -> str:
-    return f"{-(-size // MIB)} MiB ({size:,} bytes)"
+    return f"{whole_mib(size)} MiB ({size:,} bytes)"
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

@@ -11,9 +11,10 @@ from ...checkpoints import Checkpoint
 from ...errors import BackendError, warn_once
 from ...system import gpus
 from ...system.loader import load_engine
+from ...system.memory import announce_offload, whole_mib
 from ..job import Job, Loaded
 from ..seam import Model
-from .layout import ROWS_PER_PASS, Layout, whole_mib
+from .layout import ROWS_PER_PASS, Layout
 from .memory import plan
 from .model import EngineModel, Handle
 from .shape import DEFAULT_CONTEXT
@@ -93,12 +94,9 @@ def _start(job: Job, weights: list[Weights]) -> Engine:
         _max_length_of(job),
     )
     layout = plan(least, job, gpus.free_bytes(job.gpu_index))
-    offloaded_mib = whole_mib(layout.offloaded_bytes)
     if layout.offloaded_layers:
-        warn_once(
-            f"offloading {layout.offloaded_layers} of the {layout.shapes[0].layers} layers of "
-            f"{job.checkpoints[0].name}: {offloaded_mib} MiB cross to the card in every pass"
-        )
+        name, layers = job.checkpoints[0].name, layout.shapes[0].layers
+        announce_offload(name, layout.offloaded_layers, layers, layout.offloaded_bytes)
     native = load_engine()
     residents = [
         Resident(checkpoint.name, checkpoint.identity, 0 if i else layout.offloaded_layers)
@@ -115,7 +113,7 @@ def _start(job: Job, weights: list[Weights]) -> Engine:
         cells=layout.cells,
         rows=ROWS_PER_PASS,
         pool_mib=layout.pool_mib,
-        offloaded_mib=offloaded_mib,
+        offloaded_mib=whole_mib(layout.offloaded_bytes),
         staging_mib=layout.staging_mib,
     )
     return _engine

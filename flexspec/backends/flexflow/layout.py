@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from ...system.memory import MIB
+from ...system.memory import MIB, whole_mib
 from ..seam import MAX_TREE_NODES
 from .shape import Shape
 
@@ -56,10 +56,6 @@ class Layout:
         activations = (7 * hidden + 4 * width + 3 * shape.intermediate + shape.vocab) * item_bytes
         scratch = ROWS_PER_PASS * (shape.layers * layer_scratch + activations)
         return (_weight_count(shape) + kv_cache) * item_bytes + scratch
-
-
-def whole_mib(size: int) -> int:
-    return -(-size // MIB)
 
 
 @cache

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoints import Checkpoint
-from ...errors import BackendError, OptionError, OutOfMemoryError, warn_once
-from ...system.memory import MIB
+from ...errors import BackendError, OptionError, OutOfMemoryError
+from ...system.memory import announce_offload
 from ..job import Job, Loaded
 from ..seam import Model
 from . import memory
@@ -83,11 +83,7 @@ def _plan(
     if plan.resident is not None:
         layers = sizes[sources[0].weights].layers
         offloaded = layers[plan.resident :]
-        warn_once(
-            f"offloading {len(offloaded)} of the {len(layers)} layers of "
-            f"{job.checkpoints[0].name}: {-(-sum(offloaded) // MIB)} MiB cross to the card in "
-            "every pass"
-        )
+        announce_offload(job.checkpoints[0].name, len(offloaded), len(layers), sum(offloaded))
     return plan
 
 
