@@ -37,8 +37,8 @@ class LLM:
     `model` is a Hugging Face id, an id in a FlexFlow cache, or a folder. `draft` is the same, or
     "ngram", or a list of those. The other options are `backend`, `dtype`, `device`, `max_length`,
     `max_batch`, `quantization_config`, `cache_folder`, `offload`, `isolate`, `max_gpu_memory`,
-    `max_host_memory`, `graph_upload`, `quantize_draft` and `pack_weights`; docs/usage.md describes
-    them.
+    `max_host_memory`, `graph_upload`, `quantize_draft`, `pack_weights`, `tensor_parallel` and
+    `pipeline_parallel`; docs/usage.md describes them.
     """
 
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:

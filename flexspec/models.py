@@ -68,4 +68,6 @@ def job_for(settings: LoadOptions) -> Job:
         settings.graph_upload,
         bool(settings.quantize_draft),
         settings.pack_weights,
+        settings.tensor_parallel,
+        settings.pipeline_parallel,
     )

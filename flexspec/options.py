@@ -26,7 +26,13 @@ NGRAM = "ngram"
 
 _BLOCK_MODES = ("sequence", "auto")
 _DTYPE_ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
-_KNOWN_ELSEWHERE = {"do_sample": "temperature", "stop_strings": "stop", "batch_size": "max_batch"}
+_KNOWN_ELSEWHERE = {
+    "do_sample": "temperature",
+    "stop_strings": "stop",
+    "batch_size": "max_batch",
+    "tp_size": "tensor_parallel",
+    "tp_plan": "tensor_parallel",
+}
 
 
 @dataclass
@@ -47,6 +53,8 @@ class LoadOptions:
     graph_upload: bool | None = None
     quantize_draft: bool | None = None
     pack_weights: bool | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
 
     def __post_init__(self) -> None:
         self.model = _model_name("model", self.model)
@@ -64,6 +72,8 @@ class LoadOptions:
         for name in ("max_batch", "max_gpu_memory", "max_host_memory"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, _integer(name, value, least=1))
+        for name in ("tensor_parallel", "pipeline_parallel"):
+            setattr(self, name, _integer(name, getattr(self, name), least=1))
         _require_switch("offload", self.offload)
         _require_switch("isolate", self.isolate)
         for name in ("graph_upload", "quantize_draft", "pack_weights"):

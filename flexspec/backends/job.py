@@ -37,6 +37,10 @@ class Job:
     """Drafters on a CPU get a copy of their weights in 8 bits."""
     pack_weights: bool | None = None
     """On a CPU, copy matrices into a faster layout. None does so if there is memory for it."""
+    tensor_parallel: int = 1
+    """Over how many cards each of the target's layers is split."""
+    pipeline_parallel: int = 1
+    """Into how many stages of consecutive layers the target is cut."""
 
     def __post_init__(self) -> None:
         for target in self.checkpoints[:1]:
@@ -49,6 +53,11 @@ class Job:
     @property
     def gpu_index(self) -> int:
         return int(self.device.partition(":")[2] or 0)
+
+    @property
+    def gpu_indices(self) -> range:
+        """The cards of a job that one process runs, stage by stage."""
+        return range(self.gpu_index, self.gpu_index + self.tensor_parallel * self.pipeline_parallel)
 
 
 class Process:

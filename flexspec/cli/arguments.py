@@ -24,6 +24,8 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS)
     add("--dtype", help="float16, bfloat16 or float32")
     add("--device", help="cpu, cuda or cuda:N")
+    add("--tensor-parallel", type=int, metavar="N", help="split each layer over N GPUs (1)")
+    add("--pipeline-parallel", type=int, metavar="N", help="cut the layers into N stages (1)")
     add("--max-length", type=int, metavar="N", help="limit on prompt and output together")
     add("--max-batch", type=int, metavar="N", help="prompts that run at once")
     add(

@@ -1,0 +1,44 @@
+#include "nccl.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace {
+
+// Python has opened the library by its path, so that its name alone finds it.
+void* find_function(char const* name) {
+  void* const library = dlopen("libnccl.so.2", RTLD_NOW);
+  void* const function = library ? dlsym(library, name) : nullptr;
+  if (!function) throw std::runtime_error(std::string("NCCL is missing, or lacks ") + name);
+  return function;
+}
+
+}  // namespace
+
+#define FORWARD(name, ...)                                                              \
+  static auto const function = reinterpret_cast<decltype(&name)>(find_function(#name)); \
+  return function(__VA_ARGS__)
+
+ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, int const* gpus) {
+  FORWARD(ncclCommInitAll, communicators, count, gpus);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t communicator) { FORWARD(ncclCommAbort, communicator); }
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error) {
+  FORWARD(ncclCommGetAsyncError, communicator, error);
+}
+
+ncclResult_t ncclAllReduce(void const* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream) {
+  FORWARD(ncclAllReduce, from, to, count, type, operation, communicator, stream);
+}
+
+char const* ncclGetErrorString(ncclResult_t result) { FORWARD(ncclGetErrorString, result); }
+
+void flexspec::check_nccl(ncclResult_t result) {
+  if (result != ncclSuccess)
+    throw std::runtime_error(std::string("NCCL: ") + ncclGetErrorString(result));
+}
