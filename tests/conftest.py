@@ -1,5 +1,7 @@
+import functools
 import os
 import signal
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -14,7 +16,7 @@ from .support.chat import save_chatty
 from .support.dflash import save_trained_pair
 from .support.installation import install_from_git
 from .support.models import save_model
-from .support.process import Process, ThisProcess
+from .support.process import CHECKOUT, Process, ThisProcess, succeed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,6 +37,27 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "engine_arch" in item.fixturenames:
             item.add_marker("engine")
+    if config.getoption("gpu"):
+        deselect_those_short_of_cards(config, items)
+
+
+def cards_needed(item):
+    return max((marker.args[0] for marker in item.iter_markers("gpus")), default=1)
+
+
+def deselect_those_short_of_cards(config, items):
+    present = len(real_cards())
+    config.hook.pytest_deselected(items=[item for item in items if cards_needed(item) > present])
+    items[:] = [item for item in items if cards_needed(item) <= present]
+
+
+@functools.cache
+def real_cards():
+    """What CUDA_VISIBLE_DEVICES calls each. Asked in a child, so that this process has no CUDA."""
+    script = "from flexspec.system import gpus; print(len(gpus.query_cuda().gpus))"
+    count = int(succeed(sys.executable, "-c", script, cwd=CHECKOUT).stdout)
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else list(map(str, range(count)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,6 +79,26 @@ def engine_arch():
 @pytest.fixture(scope="session")
 def engine_environment(request, engine_arch):
     return dict(os.environ) if request.config.getoption("gpu") else environment(Card(engine_arch))
+
+
+@pytest.fixture
+def cards(request, engine_arch):
+    """cards(n, **settings) is the environment of a process that sees n cards.
+
+    The test's marker is `gpus(n)`, or `emulated` if it gives any settings of `Card`.
+    """
+
+    def get(count, **card_settings):
+        if not request.node.get_closest_marker("emulated"):
+            assert not card_settings, "only emulated cards have settings: mark the test `emulated`"
+            assert count <= cards_needed(request.node), f"mark the test `gpus({count})`"
+            if request.config.getoption("gpu"):
+                return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(real_cards()[:count])}
+        emulated = environment(Card(**{"arch": engine_arch, "gpus": count} | card_settings))
+        emulated.pop("CUDA_VISIBLE_DEVICES", None)
+        return emulated
+
+    return get
 
 
 @pytest.fixture

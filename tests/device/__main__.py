@@ -6,7 +6,7 @@ import sys
 
 from flexspec.system.arch import parse_arch
 
-from .install import CAPTURE_CALLS, Card, environment
+from .install import FAILING_CALLS, Card, environment
 
 
 def version(text):
@@ -14,30 +14,53 @@ def version(text):
     return int(major), int(minor or 0)
 
 
+def for_each(parse):
+    def card_values(text):
+        values = tuple(map(parse, text.split(",")))
+        return values if len(values) > 1 else values[0]
+
+    return card_values
+
+
 def main():
     parser = argparse.ArgumentParser(
         prog="python -m tests.device", description="Run a command on an emulated CUDA device."
     )
-    parser.add_argument("--arch", type=parse_arch, default=Card.arch, help="the card it claims")
-    parser.add_argument("--memory", type=int, default=Card.memory, help="MiB, allocated lazily")
-    parser.add_argument("--cuda", type=version, default=Card.cuda, help="its driver's, as in 12.8")
+    parser.add_argument("--gpus", type=int, default=Card.gpus, help="how many cards")
     parser.add_argument(
-        "--no-compute", action="store_true", help="skip kernels, to time the host alone"
+        "--arch", type=for_each(parse_arch), default=Card.arch, help="as in 89, or 89,80"
     )
     parser.add_argument(
-        "--fail", choices=CAPTURE_CALLS, default="", help="fails every capture there"
+        "--memory", type=for_each(int), default=Card.memory, help="MiB, as in 8000, or 8000,100"
+    )
+    parser.add_argument("--cuda", type=version, default=Card.cuda, help="its driver's, as in 12.8")
+    for name, meaning in [
+        ("compute", "skip kernels, to time the host alone"),
+        ("nccl", "leave NCCL out"),
+        ("peer_access", "cards that cannot map each other's memory"),
+    ]:
+        flag = f"--no-{name.replace('_', '-')}"
+        parser.add_argument(flag, dest=name, action="store_false", help=meaning)
+    parser.add_argument(
+        "--fail", dest="failing", choices=FAILING_CALLS, default="", help="make that call fail"
+    )
+    parser.add_argument(
+        "--fail-on", dest="failing_card", type=int, metavar="CARD", help="on this card alone"
+    )
+    parser.add_argument(
+        "--patience", type=float, default=Card.patience, help="seconds to wait for a rank"
     )
     parser.add_argument("command", nargs="+", help="put it after --")
-    arguments = parser.parse_args()
-    if arguments.memory <= 0:
-        parser.error("--memory must be positive")
-    card = Card(
-        arguments.arch, arguments.memory, not arguments.no_compute, arguments.cuda, arguments.fail
-    )
+    settings = vars(parser.parse_args())
+    command = settings.pop("command")
     try:
-        os.execvpe(arguments.command[0], arguments.command, environment(card))
+        card = Card(**settings)
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        os.execvpe(command[0], command, environment(card))
     except OSError as error:
-        sys.exit(f"cannot run {arguments.command[0]}: {error.strerror}")
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
 
 
 if __name__ == "__main__":

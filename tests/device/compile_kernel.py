@@ -10,7 +10,7 @@ from flexspec.system.arch import serves
 from wheels.cache import key_of
 
 from .ptx import UnsupportedError, parse_kernel
-from .tools import build_library, cuobjdump, output_of
+from .tools import build_library, cuobjdump, kernel_cache, output_of
 from .translate import translate
 
 
@@ -43,7 +43,7 @@ def main(library, name, output):
         file, link = Path(scratch, "kernel.cc"), Path(scratch, "link")
         file.write_text(source)
         # Keyed by content, so that a rebuilt engine pays only for the kernels that changed.
-        link.symlink_to(build_library(cache / "kernels" / f"{key_of(source)}.so", "-w", file))
+        link.symlink_to(build_library(kernel_cache(cache) / f"{key_of(source)}.so", "-w", file))
         link.replace(output)
 
 

@@ -11,10 +11,33 @@ def _card():
 
 def read():
     """Totals since the process began. A name that never came up counts 0."""
+    return _listing(-1)
+
+
+def by_card():
+    """The counters of each installed card, whatever CUDA_VISIBLE_DEVICES says."""
+    return [_listing(index) for index in range(_card().emulatedCards())]
+
+
+def _listing(index):
     listing = _card().emulatedCounters
     listing.restype = ctypes.c_char_p
-    lines = listing().decode().splitlines()
+    lines = listing(index).decode().splitlines()
     return Counter({name: int(value) for name, value in map(str.split, lines)})
+
+
+def lose(card, after_calls=0, after_collectives=None):
+    """Makes an installed card fall off the bus: now, or once it has served that many more.
+
+    A graph's launch is one call, so only `after_collectives` can stop a card inside a graph.
+    """
+    counts = (after_calls, -1) if after_collectives is None else (-1, after_collectives)
+    _card().emulatedLose(card, *counts)
+
+
+def stall(card):
+    """From now on, that card's collectives never end, and nothing reports an error."""
+    _card().emulatedStall(card)
 
 
 @contextlib.contextmanager

@@ -91,13 +91,14 @@ def in_another_thread(function):
 
 def misbehave(how, mode):
     it = Squarer()
+    event = it.new("cudaEventCreate")
     actions = {
         "stream sync": lambda: it.card.cudaStreamSynchronize(it.stream),
         "allocation": lambda: it.card.cudaMalloc(byref(c_void_p()), c_size_t(4)),
         "legacy stream": lambda: it.copy(it.number, it.host, UPLOAD, None),
         "pageable copy": lambda: it.copy(it.number, byref(c_float()), UPLOAD, it.stream),
-        "other's query": lambda: in_another_thread(it.card.cuEventQuery),
-        "other's device sync": lambda: in_another_thread(it.card.cuCtxSynchronize),
+        "other's query": lambda: in_another_thread(lambda: it.card.cuEventQuery(event)),
+        "other's device sync": lambda: in_another_thread(it.card.cudaDeviceSynchronize),
     }
     during, end, graph = it.capture(actions[how], mode)
     errors = it.card.cudaGetLastError(), it.card.cudaGetLastError()

@@ -53,15 +53,24 @@ def output_of(*command):
     ).stdout
 
 
+def _folder_for(files):
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return key_of(platform.machine(), features, *FLAGS, *(file.read_text() for file in files))
+
+
 @functools.cache
 def cache():
     """A folder for this version of the device on this kind of processor."""
-    here = Path(__file__).parent
-    files = [*here.glob("*.py"), *SOURCES.iterdir()]
-    sources = [file.read_text() for file in sorted(files) if not file.name.startswith("test_")]
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return cache_root() / "device" / key_of(platform.machine(), features, *sources)
+    files = [*Path(__file__).parent.glob("*.py"), *SOURCES.iterdir()]
+    sources = (file for file in sorted(files) if not file.name.startswith("test_"))
+    return cache_root() / "device" / _folder_for(sources)
+
+
+def kernel_cache(device_cache):
+    """Compiled kernels outlive a change to the rest of the device."""
+    headers = SOURCES / "kernel.h", SOURCES / "launch.h"
+    return device_cache.parent / _folder_for(headers) / "kernels"
 
 
 def build_library(output, *arguments):

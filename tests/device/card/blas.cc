@@ -21,6 +21,7 @@ constexpr int kDefaultAlgorithm = -1, kDefaultTensorOp = 99;
 constexpr int kAllocationFailed = 3, kBadValue = 7, kExecutionFailed = 13;
 
 struct Handle {
+  Card& card;
   void* stream = nullptr;
 };
 
@@ -95,14 +96,14 @@ void gemm(int m, int n, int k, float alpha, void const* a, size_t lda, void cons
 }  // namespace
 
 API cublasCreate_v2(Handle** handle) {
-  COUNT_CALL;
-  return check_unsafe_call() ? kAllocationFailed : (*handle = new Handle, 0);
+  CALL_FAILING_WITH(kExecutionFailed);
+  return check_unsafe_call() ? kAllocationFailed : (*handle = new Handle{card}, 0);
 }
 API cublasDestroy_v2(Handle* handle) { return delete handle, 0; }
 API cublasSetStream_v2(Handle* handle, void* stream) { return handle->stream = stream, 0; }
-API cublasSetWorkspace_v2(Handle*, void* workspace, size_t bytes) {
-  COUNT_CALL;
-  require_addressable(__func__, workspace, bytes);
+API cublasSetWorkspace_v2(Handle* handle, void* workspace, size_t bytes) {
+  CALL_FAILING_WITH(kExecutionFailed);
+  require_reachable(__func__, handle->card, workspace, bytes);
   return uint64_t(workspace) % 256 ? kBadValue : 0;
 }
 API cublasGetMathMode(void*, int* mode) { return *mode = 0; }
@@ -117,7 +118,9 @@ API cublasGemmEx(Handle* handle, Operation a_operation, Operation b_operation, i
                  void const* alpha, void const* a, DataType type, int lda, void const* b,
                  DataType b_type, int ldb, void const* beta, void* c, DataType c_type, int ldc,
                  ComputeType compute, int algorithm) {
-  COUNT_CALL;
+  CALL_FAILING_WITH(kExecutionFailed);
+  require_current(__func__, "the handle", handle->card);
+  Stream& stream = current_cards_stream(__func__, handle->stream);
   bool const known = a_operation == kTransposed && b_operation == kPlain && type == b_type &&
                      type == c_type && (type == kFloat || type == kHalf) &&
                      (compute == kComputeHalf || compute == kComputeFloat) &&
@@ -132,10 +135,10 @@ API cublasGemmEx(Handle* handle, Operation a_operation, Operation b_operation, i
   };
   float const scale = scalar(alpha), kept = scalar(beta);
   size_t const size = type == kHalf ? sizeof(Half) : sizeof(float), outputs = size * m * n;
-  auto check = [=] {
-    require_addressable("cublasGemmEx", a, (size_t(m - 1) * lda + k) * size);
-    require_addressable("cublasGemmEx", b, (size_t(n - 1) * ldb + k) * size);
-    require_addressable("cublasGemmEx", c, (size_t(n - 1) * ldc + m) * size);
+  auto check = [=, &card] {
+    require_reachable("cublasGemmEx", card, a, (size_t(m - 1) * lda + k) * size);
+    require_reachable("cublasGemmEx", card, b, (size_t(n - 1) * ldb + k) * size);
+    require_reachable("cublasGemmEx", card, c, (size_t(n - 1) * ldc + m) * size);
   };
   check();
   Work work{{.products = 1, .read = size * (m + n) * k + (kept ? outputs : 0), .written = outputs}};
@@ -149,5 +152,5 @@ API cublasGemmEx(Handle* handle, Operation a_operation, Operation b_operation, i
         for (size_t j = 0; j < size_t(n); j++)
           std::fill_n(static_cast<char*>(c) + j * ldc * size, m * size, 0);
     };
-  return submit(__func__, handle->stream, std::move(work)) ? kExecutionFailed : 0;
+  return submit(__func__, stream, std::move(work)) ? kExecutionFailed : 0;
 }

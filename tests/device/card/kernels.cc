@@ -8,6 +8,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "streams.h"
@@ -18,6 +19,7 @@ struct Kernel {
   std::string name;
   Traffic (*run)(Launch) = nullptr;
   unsigned const* parameter_bytes;
+  std::set<Card const*> cards;  // on which it has been loaded
 };
 
 using Arguments = std::vector<std::vector<char>>;
@@ -25,12 +27,12 @@ using Arguments = std::vector<std::vector<char>>;
 std::mutex mutex;
 auto& kernels = *new std::map<void const*, Kernel>;
 
-void translate(char const* library, Kernel const& kernel, std::string const& output) {
+void translate(char const* library, Kernel const& kernel, int arch, std::string const& output) {
   std::string variables[] = {std::string("PYTHONPATH=") + setting("EMULATED_CHECKOUT"),
                              std::string("PATH=") + setting("EMULATED_TOOLS") + ":" +
                                  (std::getenv("PATH") ? std::getenv("PATH") : ""),
                              std::string("EMULATED_CACHE=") + setting("EMULATED_CACHE"),
-                             std::string("EMULATED_ARCH=") + setting("EMULATED_ARCH")};
+                             "EMULATED_ARCH=" + std::to_string(arch)};
   char* const environment[] = {variables[0].data(), variables[1].data(), variables[2].data(),
                                variables[3].data(), nullptr};
   char const* const command[] = {
@@ -43,17 +45,17 @@ void translate(char const* library, Kernel const& kernel, std::string const& out
     fail(kernel.name.c_str(), "could not be translated");
 }
 
-void load(void const* host_function, Kernel& kernel) {
+void load(void const* host_function, Kernel& kernel, int arch) {
   Dl_info owner;
   struct stat file;
   if (!dladdr(host_function, &owner) || stat(owner.dli_fname, &file))
     fail(kernel.name.c_str(), "belongs to no library");
   std::string identity = owner.dli_fname + kernel.name;
-  for (long part : {file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec, long(card_arch())})
+  for (long part : {file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec, long(arch)})
     identity += "," + std::to_string(part);
   std::string const path = std::string(setting("EMULATED_CACHE")) + "/" +
                            std::to_string(std::hash<std::string>()(identity)) + ".so";
-  if (access(path.c_str(), R_OK)) translate(owner.dli_fname, kernel, path);
+  if (access(path.c_str(), R_OK)) translate(owner.dli_fname, kernel, arch, path);
   void* const library = dlopen(path.c_str(), RTLD_NOW);
   if (!library) fail(kernel.name.c_str(), dlerror());
   kernel.run = reinterpret_cast<Traffic (*)(Launch)>(dlsym(library, "run"));
@@ -69,8 +71,15 @@ Arguments copy_arguments(Kernel const& kernel, void** arguments) {
   return values;
 }
 
-void execute(Kernel const& kernel, Dim3 grid, Dim3 block, Arguments& values, size_t shared_bytes) {
+void execute(Card const& card, Kernel const& kernel, Dim3 grid, Dim3 block, Arguments& values,
+             size_t shared_bytes) {
   std::lock_guard lock(mutex);
+  static Card const* running_on;
+  static char const* running;
+  running_on = &card, running = kernel.name.c_str();
+  auto reach = [](uint64_t address) {
+    return require_reachable(running, *running_on, reinterpret_cast<void*>(address), 1);
+  };
   // PTX keeps shared addresses in 32 bits.
   static void* const shared = mmap(nullptr, 64 * 1024, PROT_READ | PROT_WRITE,
                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
@@ -82,9 +91,8 @@ void execute(Kernel const& kernel, Dim3 grid, Dim3 block, Arguments& values, siz
                                       .ntid = {block.x, block.y, block.z},
                                       .shared = uint64_t(shared),
                                       .shared_bytes = shared_bytes,
-                                      .allocation_at = allocation_at});
-  COUNT("bytes_read", traffic.read);
-  COUNT("bytes_written", traffic.written);
+                                      .allocation_at = reach});
+  count(card, {.read = traffic.read, .written = traffic.written});
 }
 
 }  // namespace
@@ -95,7 +103,9 @@ void register_kernel(void const* host_function, char const* name) {
 }
 
 int launch_kernel(void const* host_function, Dim3 grid, Dim3 block, void** arguments,
-                  size_t shared_bytes, void* stream) {
+                  size_t shared_bytes, void* handle) {
+  Stream& stream = current_cards_stream("cudaLaunchKernel", handle);
+  Card const& card = card_of(stream);
   std::unique_lock lock(mutex);
   Kernel& kernel = kernels.at(host_function);
   size_t const threads = size_t(block.x) * block.y * block.z;
@@ -103,9 +113,10 @@ int launch_kernel(void const* host_function, Dim3 grid, Dim3 block, void** argum
     fail(kernel.name.c_str(), "invalid launch configuration");
   Work work{{.kernels = 1}};
   if (card_computes()) {
-    if (!kernel.run) load(host_function, kernel);
-    work.run = [=, &kernel, values = copy_arguments(kernel, arguments)]() mutable {
-      if (card_paused() != Paused::kEverything) execute(kernel, grid, block, values, shared_bytes);
+    if (kernel.cards.insert(&card).second) load(host_function, kernel, card_arch(card.index));
+    work.run = [=, &card, &kernel, values = copy_arguments(kernel, arguments)]() mutable {
+      if (card_paused() != Paused::kEverything)
+        execute(card, kernel, grid, block, values, shared_bytes);
     };
   }
   lock.unlock();

@@ -1,11 +1,12 @@
 // NVML, for builds and tools that ask what is installed.
-#include "card.h"
+#include "settings.h"
 
 namespace {
 
 constexpr int kInvalidArgument = 2;
 
-char device;
+// A card's handle is its index plus one.
+int index_of(size_t handle) { return handle - 1; }
 
 int answer_text(char* out, unsigned size, char const* text) {
   std::snprintf(out, size, "%s", text);
@@ -27,22 +28,22 @@ API nvmlSystemGetDriverVersion(char* out, unsigned size) {
                                                  : "520.0");
 }
 
-API nvmlDeviceGetCount_v2(unsigned* count) { return *count = 1, 0; }
-API nvmlDeviceGetHandleByIndex_v2(unsigned index, void** handle) {
-  *handle = &device;
-  return index ? kInvalidArgument : 0;
+API nvmlDeviceGetCount_v2(unsigned* count) { return answer(count, installed_cards()); }
+API nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t* handle) {
+  return index < unsigned(installed_cards()) ? answer(handle, index + 1) : kInvalidArgument;
 }
-API nvmlDeviceGetName(void*, char* out, unsigned size) { return answer_text(out, size, kCardName); }
-API nvmlDeviceGetUUID(void*, char* out, unsigned size) {
-  return answer_text(out, size, "GPU-01010101-0101-0101-0101-010101010101");
+API nvmlDeviceGetName(size_t, char* out, unsigned size) {
+  return answer_text(out, size, kCardName);
 }
-API nvmlDeviceGetCudaComputeCapability(void*, int* major, int* minor) {
-  *major = card_arch() / 10;
-  *minor = card_arch() % 10;
-  return 0;
+API nvmlDeviceGetUUID(size_t handle, char* out, unsigned size) {
+  return answer_text(out, size, card_uuid(index_of(handle)).c_str());
 }
-API nvmlDeviceGetMemoryInfo(void*, unsigned long long* total_free_used) {
-  total_free_used[0] = total_free_used[1] = card_bytes();
+API nvmlDeviceGetCudaComputeCapability(size_t handle, int* major, int* minor) {
+  int const arch = card_arch(index_of(handle));
+  return answer(major, arch / 10) | answer(minor, arch % 10);
+}
+API nvmlDeviceGetMemoryInfo(size_t handle, unsigned long long* total_free_used) {
+  total_free_used[0] = total_free_used[1] = card_bytes(index_of(handle));
   total_free_used[2] = 0;
   return 0;
 }

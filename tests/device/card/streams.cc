@@ -1,221 +1,232 @@
-// Streams, their capture, and the replay of graphs.
+// Streams: the order of their work, and waiting for it.
 #include "streams.h"
 
-#include <cstring>
-#include <map>
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <set>
-#include <thread>
-#include <vector>
+
+using Clock = std::chrono::steady_clock;
+
+struct Stream {
+  Card& card;
+  bool legacy = false;
+  std::deque<Work> queue;  // the first has been started if `running` or `awaited`
+  uint64_t finished = 0;   // of the work that has been through the queue
+  bool running = false;
+  Condition awaited;
+  Clock::time_point awaited_since;
+};
 
 namespace {
 
-enum CaptureMode { kGlobal, kThreadLocal, kRelaxed };
-
-struct Graph {
-  Tally tally{};
-  std::vector<std::function<void()>> steps;
-};
-
-struct Capture {
-  CaptureMode mode;
-  std::thread::id thread = std::this_thread::get_id();
-  bool spoilt = false;
-  Graph graph;
-  bool is_ours() const { return thread == std::this_thread::get_id(); }
-};
+// Long enough that a thread which polls leaves the processor to those that compute.
+constexpr std::chrono::microseconds kPollTime(500);
 
 std::recursive_mutex mutex;
-auto& streams = *new std::set<void*>;
-auto& captures = *new std::map<void*, Capture>;
-auto& graphs = *new std::set<Graph*>;
-auto& executables = *new std::set<Graph*>;
+auto& progress = *new std::condition_variable_any;
+auto& streams = *new std::set<Stream*>;
+auto& busy = *new std::set<Stream*>;  // those with a queue
 
-bool is_legacy(void* stream) { return uint64_t(stream) <= 1; }
-
-template <class Handle>
-void require_known(char const* call, std::set<Handle> const& known, Handle handle) {
-  if (!known.count(handle)) fail(call, "invalid handle");
+Stream& legacy_stream(Card const& card) {
+  static auto& all = *[] {
+    auto* const made = new std::deque<Stream>;
+    for (Card& each : cards()) made->push_back({each, true});
+    return made;
+  }();
+  return all[card.index];
 }
 
-bool is_told_to_fail(char const* call) {
-  char const* const failing = std::getenv("EMULATED_FAIL");
-  return failing && !std::strcmp(failing, call);
+bool can_advance(Stream const* stream) {
+  return !stream->running && !stream->card.lost && (!stream->awaited || stream->awaited());
 }
 
-template <class Predicate>
-int spoil_captures(int error, Predicate forbids) {
-  std::lock_guard lock(mutex);
-  int status = 0;
-  for (auto& [stream, capture] : captures)
-    if (forbids(capture)) capture.spoilt = true, status = error;
-  return report(status);
+void finish_first(Stream& stream) {
+  stream.awaited = nullptr;
+  stream.queue.pop_front();
+  stream.finished++;
+  if (stream.queue.empty()) busy.erase(&stream), progress.notify_all();
 }
 
-void add(Tally& sum, Tally const& part) {
-  sum = {sum.kernels + part.kernels,   sum.products + part.products,
-         sum.uploaded + part.uploaded, sum.downloaded + part.downloaded,
-         sum.read + part.read,         sum.written + part.written};
+void require_patience(char const* call) {
+  std::chrono::duration<double> const limit(patience_seconds());
+  for (Stream const* stream : busy)
+    if (stream->awaited && !stream->card.lost && Clock::now() - stream->awaited_since > limit)
+      fail(call, "would hang: " + stream->card.name() +
+                     " waits for a rank that never joins its collective, or for an event");
 }
 
-void count(Tally const& tally) {
-  COUNT("kernels_run", tally.kernels);
-  COUNT("products_run", tally.products);
-  COUNT("bytes_uploaded", tally.uploaded);
-  COUNT("bytes_downloaded", tally.downloaded);
-  COUNT("bytes_read", tally.read);
-  COUNT("bytes_written", tally.written);
+int status_of(Marks const& marks) {
+  for (Mark mark : marks)
+    if (int error = mark.stream->card.status()) return error;
+  return are_reached(marks) ? 0 : kNotReady;
 }
 
-int destroy(char const* call, std::set<Graph*>& known, Graph* graph) {
-  std::lock_guard lock(mutex);
-  require_known(call, known, graph);
-  known.erase(graph);
-  delete graph;
-  return 0;
+int wait_briefly(Marks const& marks, std::unique_lock<std::recursive_mutex>& lock) {
+  if (status_of(marks) == kNotReady) progress.wait_for(lock, kPollTime);
+  return status_of(marks);
+}
+
+int finish(char const* call, void* handle, int (*wait)(char const*, Marks const&)) {
+  Stream& stream = stream_at(call, handle);
+  if (int error = refuse_in_capture(stream, kCaptureUnsupported)) return error;
+  if (int error = check_unsafe_call()) return error;
+  if (int error = stream.card.status()) return error;
+  return wait(call, marks_of(stream));
+}
+
+int synchronize_device(char const* call, Card const& card) {
+  if (int error = check_device_call(card)) return error;
+  return await(call, marks_of(card));
 }
 
 }  // namespace
 
-void* new_stream() {
+Stream* new_stream(Card& card) {
   std::lock_guard lock(mutex);
-  return *streams.insert(new char).first;
+  return *streams.insert(new Stream{card}).first;
 }
 
-int delete_stream(void* stream) {
+int delete_stream(void* handle) {
+  Stream& stream = stream_at("destroying a stream", handle);
+  forget_capture(stream);
   std::lock_guard lock(mutex);
-  require_known("destroying a stream", streams, stream);
-  streams.erase(stream);
-  captures.erase(stream);
-  return 0;  // the byte stays allocated, so that no later stream has this handle
+  if (!streams.erase(&stream)) fail("destroying a stream", "invalid handle");
+  return 0;  // it stays allocated, so that its work ends and no later stream has this handle
 }
 
-bool is_capturing(void* stream) {
+Stream& stream_at(char const* call, void* handle, Card* card) {
+  if (uint64_t(handle) <= 1) return legacy_stream(card ? *card : current_card());
   std::lock_guard lock(mutex);
-  return captures.count(stream);
+  if (!streams.count(static_cast<Stream*>(handle))) fail(call, "invalid handle");
+  return *static_cast<Stream*>(handle);
 }
 
-int refuse_in_capture(void* stream, int error) {
-  std::lock_guard lock(mutex);
-  if (!is_capturing(stream)) return 0;
-  captures.at(stream).spoilt = true;
-  return report(error);
+Stream& current_cards_stream(char const* call, void* handle) {
+  Stream& stream = stream_at(call, handle);
+  require_current(call, "the stream", stream.card);
+  return stream;
 }
 
-int check_unsafe_call() {
-  return spoil_captures(kCaptureUnsupported, [](Capture const& capture) {
-    return capture.is_ours() ? capture.mode != kRelaxed : capture.mode == kGlobal;
-  });
-}
+Card& card_of(Stream const& stream) { return stream.card; }
+bool is_legacy(Stream const& stream) { return stream.legacy; }
 
-int synchronize_stream(void* stream) {
-  if (int error = refuse_in_capture(stream, kCaptureUnsupported)) return error;
-  return check_unsafe_call();
-}
-
-int synchronize_device() {
-  return spoil_captures(kCaptureUnsupported, [](Capture const&) { return true; });
-}
-
-int submit(char const* call, void* stream, Work work) {
+void advance_streams() {
   std::unique_lock lock(mutex);
-  if (!is_legacy(stream))
-    require_known(call, streams, stream);
-  else if (int error = spoil_captures(kCaptureImplicit, [](Capture const&) { return true; }))
-    return error;
-  if (!captures.count(stream)) {
-    lock.unlock();
-    count(work.tally);
-    if (work.run) work.run();
-    return 0;
+  for (;;) {
+    auto const found = std::ranges::find_if(busy, can_advance);
+    if (found == busy.end()) return;
+    Stream& stream = **found;
+    if (!stream.awaited) {
+      Work const& work = stream.queue.front();
+      stream.running = true;
+      lock.unlock();
+      if (work.run) work.run();
+      Condition awaited = work.join ? work.join() : nullptr;
+      lock.lock();
+      stream.running = false;
+      stream.awaited = std::move(awaited), stream.awaited_since = Clock::now();
+      if (stream.awaited) continue;
+    }
+    finish_first(stream);
   }
-  Capture& capture = captures.at(stream);
-  if (capture.spoilt) return report(kCaptureInvalidated);
-  if (is_told_to_fail(call)) return refuse_in_capture(stream, kCaptureUnsupported);
-  add(capture.graph.tally, work.tally);
-  if (work.run) capture.graph.steps.push_back(std::move(work.run));
-  return 0;
 }
 
-API cudaStreamCreateWithFlags(void** stream, unsigned) {
-  COUNT_CALL;
-  return *stream = new_stream(), 0;
+void enqueue(Stream& stream, Work const& work) {
+  if (!work.run && !work.join) return;
+  std::unique_lock lock(mutex);
+  if (stream.queue.empty() && !work.join) return lock.unlock(), work.run();
+  stream.queue.push_back(work);
+  busy.insert(&stream);
+  lock.unlock();
+  advance_streams();
+}
+
+int submit(char const* call, Stream& stream, Work work) {
+  if (int error = stream.card.status()) return error;
+  if (std::optional<int> const status = capture(call, stream, work)) return *status;
+  count(stream.card, work.tally);
+  return enqueue(stream, work), 0;
+}
+
+Marks marks_of(Stream& stream) {
+  std::lock_guard lock(mutex);
+  if (stream.queue.empty()) return {};
+  return {{&stream, stream.finished + stream.queue.size()}};
+}
+
+Marks marks_of(Card const& card) {
+  std::lock_guard lock(mutex);
+  Marks marks;
+  for (Stream* stream : busy)
+    if (&stream->card == &card) marks.push_back(marks_of(*stream)[0]);
+  return marks;
+}
+
+bool are_reached(Marks const& marks) {
+  std::lock_guard lock(mutex);
+  return std::ranges::all_of(marks,
+                             [](Mark mark) { return mark.stream->finished >= mark.position; });
+}
+
+int await(char const* call, Marks const& marks) {
+  if (marks.empty()) return 0;
+  std::unique_lock lock(mutex);
+  int status;
+  while ((status = wait_briefly(marks, lock)) == kNotReady) require_patience(call);
+  return status;
+}
+
+int poll(char const* call, Marks const& marks) {
+  if (marks.empty()) return 0;
+  std::unique_lock lock(mutex);
+  int const status = wait_briefly(marks, lock);
+  auto is_faulty = [](Card const& card) { return card.lost || card.stalled; };
+  // With a faulty card, it is for the caller to give up.
+  if (status == kNotReady && std::ranges::none_of(cards(), is_faulty)) require_patience(call);
+  return status;
+}
+
+API cudaStreamCreateWithFlags(Stream** stream, unsigned) {
+  RUNTIME_CALL;
+  return answer(stream, new_stream(card));
 }
 API cudaStreamDestroy(void* stream) {
-  COUNT_CALL;
+  RUNTIME_CALL;
   return delete_stream(stream);
 }
 API cudaStreamSynchronize(void* stream) {
-  COUNT_CALL;
-  return synchronize_stream(stream);
+  RUNTIME_CALL;
+  return finish(__func__, stream, await);
+}
+API cudaStreamQuery(void* stream) {
+  RUNTIME_CALL;
+  return finish(__func__, stream, poll);
 }
 API cudaDeviceSynchronize() {
-  COUNT_CALL;
-  return synchronize_device();
+  RUNTIME_CALL;
+  return synchronize_device(__func__, card);
 }
 
-API cudaStreamBeginCapture(void* stream, CaptureMode mode) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  if (is_legacy(stream) || is_told_to_fail(__func__)) return report(kCaptureUnsupported);
-  require_known(__func__, streams, stream);
-  return report(captures.emplace(stream, Capture{mode}).second ? 0 : kIllegalState);
+API cuStreamCreate(Stream** stream, unsigned) {
+  DRIVER_CALL;
+  return answer(stream, new_stream(card));
 }
-
-API cudaStreamEndCapture(void* stream, Graph** graph) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  *graph = nullptr;
-  if (!captures.count(stream)) return report(kIllegalState);
-  Capture capture = std::move(captures.extract(stream).mapped());
-  if (capture.mode != kRelaxed && !capture.is_ours()) return report(kCaptureWrongThread);
-  if (capture.spoilt || is_told_to_fail(__func__)) return report(kCaptureInvalidated);
-  graphs.insert(*graph = new Graph(std::move(capture.graph)));
-  return 0;
+API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
+  return cuStreamCreate(stream, flags);
 }
-
-API cudaStreamIsCapturing(void* stream, int* status) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  return *status = captures.count(stream) ? 1 + captures.at(stream).spoilt : 0, 0;
+API cuStreamDestroy_v2(void* stream) { return delete_stream(stream); }
+API cuStreamSynchronize(void* stream) { return finish(__func__, stream, await); }
+API cuStreamQuery(void* stream) { return finish(__func__, stream, poll); }
+API cuCtxSynchronize() {
+  DRIVER_CALL;
+  return synchronize_device(__func__, card);
 }
-
-API cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long flags) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  if (flags) fail(__func__, "not implemented for these flags");
-  if (!graph) return report(kInvalidValue);
-  require_known(__func__, graphs, graph);
-  if (is_told_to_fail(__func__)) return report(kOutOfMemory);
-  executables.insert(*executable = new Graph(*graph));
-  return 0;
+API cuStreamAddCallback(void* stream, void (*callback)(void*, int, void*), void* data, unsigned) {
+  return submit(__func__, stream_at(__func__, stream), {.run = [=] { callback(stream, 0, data); }});
 }
-
-API cudaGraphUpload(Graph* executable, void* stream) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  require_known(__func__, executables, executable);
-  if (is_told_to_fail(__func__)) return report(kOutOfMemory);
-  return refuse_in_capture(stream, kCaptureUnsupported);
-}
-
-API cudaGraphLaunch(Graph* executable, void* stream) {
-  COUNT_CALL;
-  std::lock_guard lock(mutex);
-  require_known(__func__, executables, executable);
-  if (is_told_to_fail(__func__)) return report(kOutOfMemory);
-  if (int error = refuse_in_capture(stream, kCaptureUnsupported)) return error;
-  auto replay = [executable] {
-    for (auto const& step : executable->steps) step();
-  };
-  return submit(__func__, stream, {executable->tally, replay});
-}
-
-API cudaGraphDestroy(Graph* graph) {
-  COUNT_CALL;
-  return destroy(__func__, graphs, graph);
-}
-API cudaGraphExecDestroy(Graph* executable) {
-  COUNT_CALL;
-  return destroy(__func__, executables, executable);
+API cuLaunchHostFunc(void* stream, void (*callback)(void*), void* data) {
+  return submit(__func__, stream_at(__func__, stream), {.run = [=] { callback(data); }});
 }
