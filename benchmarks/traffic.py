@@ -17,8 +17,9 @@ from unittest import mock
 from flexspec import LLM
 from flexspec.backends import Job
 from flexspec.backends.flexflow.families import shape_of
-from flexspec.backends.flexflow.layout import TunedLayout, UpstreamLayout
 from flexspec.backends.flexflow.memory import plan
+from flexspec.backends.flexflow.tuned_layout import TunedLayout
+from flexspec.backends.flexflow.upstream_layout import UpstreamLayout
 from flexspec.decoding.decoder import Batch, Decoder
 from flexspec.system.memory import MIB
 from tests.device import counters

@@ -48,18 +48,15 @@ class InTurn {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-template <class Guard, auto set>
-void bind_set_weight(py::module_& module) {
-  module.def(
-      "set_weight",
-      [](int model, std::string const& layer, py::array const& weight, bool is_bias) {
-        require_contiguous(weight);
-        void const* const data = weight.data();
-        size_t const bytes = weight.nbytes();
-        Guard const guard;
-        set(model, layer, is_bias, data, bytes);
-      },
-      "model"_a, "layer"_a, "weight"_a, "is_bias"_a);
+// `Where` is the model's number, and on the tuned path also the card's.
+template <class Guard, auto set, class... Where>
+void set_weight_from(Where... where, std::string const& layer, py::array const& weight,
+                     bool is_bias) {
+  require_contiguous(weight);
+  void const* const data = weight.data();
+  size_t const bytes = weight.nbytes();
+  Guard const guard;
+  set(where..., layer, is_bias, data, bytes);
 }
 
 // Each of `works` is a tuple of an Extension's fields, which costs Python less than an object.
@@ -90,16 +87,18 @@ py::tuple forward_tuned(int model, py::list const& works, int top_k,
 void bind_tuned(py::module_ module) {
   module.def(
       "start",
-      [](int gpu, int slots, int cells, int tree_nodes, int rows, bool graphs, bool graph_upload) {
-        tuned::start({gpu, slots, cells, tree_nodes, rows, graphs, graph_upload});
+      [](int gpu, int tensor, int pipeline, int patience, int slots, int cells, int tree_nodes,
+         int rows, bool graphs, bool graph_upload) {
+        tuned::start({gpu, tensor, pipeline, patience, slots, cells, tree_nodes, rows, graphs,
+                      graph_upload});
       },
-      "gpu"_a, "slots"_a, "cells"_a, "tree_nodes"_a, "rows"_a, "graphs"_a, "graph_upload"_a,
-      py::call_guard<InTurn>());
+      "gpu"_a, "tensor"_a, "pipeline"_a, "patience"_a, "slots"_a, "cells"_a, "tree_nodes"_a,
+      "rows"_a, "graphs"_a, "graph_upload"_a, py::call_guard<InTurn>());
   module.def("stop", [] { turn.lock(); }, WithoutGil());
   module.def("add_llama", &tuned::add_llama, py::call_guard<InTurn>());
   module.def("add_opt", &tuned::add_opt, py::call_guard<InTurn>());
   module.def("prepare", &tuned::prepare, py::call_guard<InTurn>());
-  bind_set_weight<InTurn, tuned::set_weight>(module);
+  module.def("set_weight", &set_weight_from<InTurn, tuned::set_weight, int, int>);
   module.def("forward", &forward_tuned);
 }
 
@@ -126,7 +125,7 @@ void bind_upstream(py::module_ module) {
   module.def("add_llama", &add_llama, WithoutGil());
   module.def("add_opt", &add_opt, WithoutGil());
   module.def("prepare", &prepare, WithoutGil());
-  bind_set_weight<py::gil_scoped_release, set_weight>(module);
+  module.def("set_weight", &set_weight_from<py::gil_scoped_release, set_weight, int>);
 
   module.def(
       "forward", [](int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,

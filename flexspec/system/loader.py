@@ -17,13 +17,14 @@ from types import ModuleType
 
 from ..errors import BackendError
 from . import itt
-from .build_record import damaged_files, read_build_record
+from .build_record import BuildRecord, damaged_files, read_build_record
 from .elf import is_cut_short
 from .mapped import loaded_library, path_of
 from .reinstall import reinstall
 
 # By CUDA 12's wheel folder. A group comes from one folder, as cuBLAS needs its own cuBLASLt.
 _GROUPS = {"cuda_runtime": ("cudart",), "cublas": ("cublasLt", "cublas")}
+_NCCL = "libnccl.so.2"
 LOADED, ABSENT = "loaded", "not there"
 
 
@@ -65,9 +66,7 @@ def runtime_wheels(cuda_major: int) -> list[str]:
 
 @functools.cache
 def load_engine() -> ModuleType:
-    record = read_build_record()
-    if record is None:
-        raise BackendError("this build of flexspec has no engine")
+    record = _record()
     for damage in damaged_files(record):
         raise damage
     itt.provide()
@@ -95,6 +94,31 @@ def load_libraries(cuda_major: int) -> None:
             flags = ["--force-reinstall"] if _has_wheels(cuda_major) else []
             fix = f"Add it with: {_pip(cuda_major, *flags)}"
             raise LoadError(f"cannot load {sonames[-1]}", fix, tried)
+
+
+def load_nccl() -> None:
+    """Only tensor parallelism needs it, so it is no dependency of the package."""
+    major = _record().cuda_major
+    first = len(attempts)
+    if chosen := os.environ.get("FLEXSPEC_NCCL"):
+        file = Path(chosen).absolute()
+        is_loaded = _load_from(file.parent, "FLEXSPEC_NCCL", [file.name])
+        fix = f"Set FLEXSPEC_NCCL to the path of a {_NCCL}, or unset it."
+        is_loaded = is_loaded and loaded_library(_NCCL) is not None
+    else:
+        is_loaded = _load_group([_NCCL], _folders("nccl", major))
+        fix = f"Add it with: pip install nvidia-nccl-cu{major}"
+    if not is_loaded:
+        raise LoadError(
+            f"tensor_parallel needs NCCL, and {_NCCL} does not load", fix, attempts[first:]
+        )
+
+
+def _record() -> BuildRecord:
+    record = read_build_record()
+    if record is None:
+        raise BackendError("this build of flexspec has no engine")
+    return record
 
 
 def _has_wheels(cuda_major: int) -> bool:

@@ -1,6 +1,7 @@
 """What keeps the engine from this machine. Backend selection, its errors and doctor read this."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from .arch import oldest_cuda, runnable_majors, toolkit_majors
@@ -22,7 +23,9 @@ class Obstacle:
 
 
 def machine_obstacles(
-    read_record: Callable[[], BuildRecord | None], query: Callable[[], Driver], gpu_index: int = 0
+    read_record: Callable[[], BuildRecord | None],
+    query: Callable[[], Driver],
+    indices: range = range(1),
 ) -> Iterator[Obstacle]:
     """The driver is queried only if there is an engine. No code of the engine is loaded."""
     try:
@@ -38,20 +41,36 @@ def machine_obstacles(
     except NoGpuError as error:
         yield gpu_obstacle(error)
         return
-    if gpu_index >= len(driver.gpus):
-        reason = f"there is no cuda:{gpu_index}; {len(driver.gpus)} GPU(s) are visible"
-        yield Obstacle(reason, "Choose another device.", False, "gpu")
+    if indices[-1] >= len(driver.gpus):
+        yield _too_few_gpus(indices, len(driver.gpus))
         return
-    gpu = driver.gpus[gpu_index]
-    if not record.serves(gpu.arch):
-        built = ", ".join(f"sm_{arch}" for arch in record.archs)
-        reason = f"the engine was built for {built}, but this {gpu.name} is sm_{gpu.arch}"
-        yield Obstacle(reason, fix_for_card(gpu, driver, record), False, "build")
+    cards = [driver.gpus[index] for index in indices]
+    archs = {gpu.arch for gpu in cards}
+    for index, gpu in zip(indices, cards, strict=True):
+        if not record.serves(gpu.arch):
+            built = ", ".join(f"sm_{arch}" for arch in record.archs)
+            card = f"cuda:{index}, a {gpu.name}," if len(cards) > 1 else f"this {gpu.name}"
+            reason = f"the engine was built for {built}, but {card} is sm_{gpu.arch}"
+            yield Obstacle(reason, fix_for_card(gpu, driver, record, archs), False, "build")
     if driver.cuda_major < record.cuda_major:
         reason = f"the engine needs CUDA {record.cuda_major}, but the driver has {driver.cuda}"
-        yield Obstacle(reason, fix_for_card(gpu, driver, record), False, "driver")
+        yield Obstacle(reason, fix_for_card(cards[0], driver, record, archs), False, "driver")
     for damage in damaged_files(record):
         yield Obstacle(damage.reason, damage.fix, False, "build")
+
+
+def _too_few_gpus(indices: range, visible: int) -> Obstacle:
+    if len(indices) == 1:
+        reason = f"there is no cuda:{indices[0]}; {visible} GPU(s) are visible"
+        return Obstacle(reason, "Choose another device.", False, "gpu")
+    reason = (
+        f"tensor_parallel times pipeline_parallel is {len(indices)}, which needs cuda:{indices[0]} "
+        f"to cuda:{indices[-1]}, but {visible} GPU(s) are visible"
+    )
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        reason += f" (CUDA_VISIBLE_DEVICES is {listed!r})"
+    fix = "Start from an earlier device." if len(indices) <= visible else "Lower the degrees."
+    return Obstacle(reason, fix, False, "gpu")
 
 
 def gpu_obstacle(error: NoGpuError) -> Obstacle:
@@ -61,8 +80,11 @@ def gpu_obstacle(error: NoGpuError) -> Obstacle:
     return Obstacle(str(error), fix, False, "driver")
 
 
-def fix_for_card(gpu: Gpu, driver: Driver, record: BuildRecord | None) -> str:
-    """One fix for both the arch and the driver, so that nobody builds twice."""
+def fix_for_card(
+    gpu: Gpu, driver: Driver, record: BuildRecord | None, other_archs: Iterable[int] = ()
+) -> str:
+    """One fix for the arch, the driver and the other cards, so that nobody builds twice."""
+    archs = sorted({gpu.arch, *other_archs})
     built_major = record.cuda_major if record else None
     is_served = record is not None and record.serves(gpu.arch)
     majors = toolkit_majors(gpu.arch)
@@ -74,17 +96,15 @@ def fix_for_card(gpu: Gpu, driver: Driver, record: BuildRecord | None) -> str:
         needed = _OLDEST_DRIVER[13 if 13 in majors else 12]
         update = f"No build serves sm_{gpu.arch} on this driver. Update it to {needed} or newer."
         return (
-            update
-            if is_served and major == built_major
-            else f"{update} {reinstall([gpu.arch], major)}"
+            update if is_served and major == built_major else f"{update} {reinstall(archs, major)}"
         )
     if runnable[-1] == 13:
         # Left to itself, the build would take a local CUDA 12 toolkit, which may be too old.
         needs_13 = built_major != 12 and oldest_cuda(gpu.arch) > (12, 0)
-        return reinstall([gpu.arch], 13 if needs_13 or 12 not in majors else None)
+        return reinstall(archs, 13 if needs_13 or 12 not in majors else None)
     toolkit = "a local CUDA {}.{} toolkit, or a later 12".format(*oldest_cuda(gpu.arch))
     if is_served and 13 in majors:
         advice = f"Update the driver to {_OLDEST_DRIVER[13]} or newer, or build with {toolkit}."
     else:
         advice = f"The build needs {toolkit}."
-    return f"{advice} {reinstall([gpu.arch], 12)}"
+    return f"{advice} {reinstall(archs, 12)}"

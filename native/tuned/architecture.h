@@ -1,4 +1,4 @@
-// LLaMA and OPT as one kind of decoder.
+// LLaMA and OPT as one kind of decoder, with the sizes of one card's share.
 #pragma once
 
 #include "../engine.h"
@@ -16,6 +16,10 @@ struct Architecture : Shape {
   float norm_epsilon;
   int position_rows = 0, position_offset = 0;
   std::vector<float> frequencies;  // of the rotary embedding
+
+  // The first stage has the embedding and the last the head, each for `vocab` of the tokens.
+  bool is_first_stage = true, is_last_stage = true;
+  int first_token = 0, whole_vocab = vocab;
 
   size_t item_bytes() const { return half ? 2 : 4; }
   int group() const { return heads / kv_heads; }

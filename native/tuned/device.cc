@@ -3,6 +3,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -29,8 +31,12 @@ void check_driver(CUresult status) {
 }
 
 CUcontext primary_context(int gpu) {
+  static std::mutex& mutex = *new std::mutex;
+  static auto& contexts = *new std::map<int, CUcontext>;  // threads may outlive static objects
+  std::lock_guard const lock(mutex);
+  CUcontext& context = contexts[gpu];
+  if (context) return context;
   CUdevice device;
-  CUcontext context;
   check_driver(driver_function<CUdevice*, int>("cuDeviceGet")(&device, gpu));
   check_driver(driver_function<CUcontext*, CUdevice>("cuDevicePrimaryCtxRetain")(&context, device));
   return context;
@@ -64,9 +70,8 @@ Memory pinned_memory(size_t bytes) {
 }
 
 CurrentCard::CurrentCard(int gpu) {
-  static CUcontext const context = primary_context(gpu);  // a process has one engine
   static auto const push = driver_function<CUcontext>("cuCtxPushCurrent_v2");
-  check_driver(push(context));
+  check_driver(push(primary_context(gpu)));
   cudaGetLastError();  // one that others left on this thread
 }
 
@@ -76,11 +81,13 @@ CurrentCard::~CurrentCard() {
   pop(&ours);
 }
 
-Device::Device()
-    : workspace_(device_memory(kWorkspaceBytes)),
+Device::Device(int gpu)
+    : gpu_(gpu),
+      workspace_(device_memory(kWorkspaceBytes)),
       attention_parts_(device_memory(kAttentionPartFloats * sizeof(float))) {
   // A blocking stream could not be captured while another thread uses the default stream.
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  check(cudaEventCreateWithFlags(&handed_over_, cudaEventDisableTiming));
   check(cublasCreate(&blas_));
   // By default it may split a long sum, and round the parts to float16.
   check(cublasSetMathMode(blas_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -96,6 +103,29 @@ void Device::copy(void* to, void const* from, size_t bytes, cudaMemcpyKind kind)
 void Device::wait() const {
   check(cudaStreamSynchronize(stream_));
   check(cudaGetLastError());
+}
+
+bool Device::is_idle() const {
+  cudaError_t const status = cudaStreamQuery(stream_);
+  if (status == cudaErrorNotReady)
+    cudaGetLastError();
+  else
+    check(status);
+  return status == cudaSuccess;
+}
+
+bool Device::is_capturing() const {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream_, &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void Device::hand_over() const { check(cudaEventRecord(handed_over_, stream_)); }
+
+// Peer access stays off, so the driver takes a way that works on every board. The rows are few.
+void Device::take_over(void* to, Device const& other, void const* from, size_t bytes) const {
+  check(cudaStreamWaitEvent(stream_, other.handed_over_));
+  check(cudaMemcpyPeerAsync(to, gpu_, from, other.gpu_, bytes, stream_));
 }
 
 void Device::multiply(bool half, void const* matrix, int outputs, int inputs, void const* x,

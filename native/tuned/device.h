@@ -1,4 +1,4 @@
-// The card: its context, our one stream, cuBLAS and memory.
+// A card: its context, our one stream, cuBLAS and memory.
 #pragma once
 
 #include <cublas_v2.h>
@@ -27,21 +27,30 @@ class CurrentCard {
 // Lives as long as the process. Passes never overlap, so the models share its scratch.
 class Device {
  public:
-  Device();
+  // The card must be current.
+  explicit Device(int gpu);
 
+  int gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_; }
   float* attention_parts() const { return reinterpret_cast<float*>(attention_parts_.get()); }
 
   void copy(void* to, void const* from, size_t bytes, cudaMemcpyKind kind) const;
   // Also reports a launch that was refused.
   void wait() const;
+  bool is_idle() const;
+  bool is_capturing() const;
+  // The second copies what another card had written when it called the first. Neither waits.
+  void hand_over() const;
+  void take_over(void* to, Device const& other, void const* from, size_t bytes) const;
   // y[rows][outputs] = x[rows][inputs] times the transpose of matrix[outputs][inputs].
   void multiply(bool half, void const* matrix, int outputs, int inputs, void const* x, int x_stride,
                 int rows, void* y) const;
 
  private:
+  int gpu_;
   Memory workspace_, attention_parts_;
   cudaStream_t stream_;
+  cudaEvent_t handed_over_;
   cublasHandle_t blas_;
 };
 

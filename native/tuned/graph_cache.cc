@@ -9,24 +9,35 @@ void GraphCache::run(Key key, std::function<void()> const& launch) {
   cudaGraphExec_t& graph = entry->second;
   if (enabled_ && !is_new && !graph) {
     check(cudaGetLastError());  // an earlier launch's error is no failure of the capture
-    try {
-      graph = capture_and_launch(launch);
-      return;
-    } catch (std::bad_alloc const&) {
-      failure_ = "out of memory";
-    } catch (std::exception const& error) {
-      failure_ = error.what();
-    }
-    cudaGetLastError();
-    enabled_ = false;
+    Graph made = try_capture(launch);
+    enabled_ = mate_.agree(made != nullptr);
+    if (enabled_) graph = made.release();
+    if (enabled_ && mate_.is_alone()) return;
   }
   if (graph)
-    check(cudaGraphLaunch(graph, stream_));
+    mate_.together([&] { check(cudaGraphLaunch(graph, stream_)); });
   else
     launch();
 }
 
-cudaGraphExec_t GraphCache::capture_and_launch(std::function<void()> const& launch) const {
+// A full card shows in the upload, or else in the first launch. A card that is alone has made that
+// launch on return. One of several cannot try it, because the others' would wait for it.
+GraphCache::Graph GraphCache::try_capture(std::function<void()> const& launch) {
+  try {
+    Graph graph = capture(launch);
+    if (upload_ || !mate_.is_alone()) check(cudaGraphUpload(graph.get(), stream_));
+    if (mate_.is_alone()) check(cudaGraphLaunch(graph.get(), stream_));
+    return graph;
+  } catch (std::bad_alloc const&) {
+    failure_ = "out of memory";
+  } catch (std::exception const& error) {
+    failure_ = error.what();
+  }
+  cudaGetLastError();
+  return {nullptr, cudaGraphExecDestroy};
+}
+
+GraphCache::Graph GraphCache::capture(std::function<void()> const& launch) const {
   // In the global mode, an allocation by any other thread of the process would fail meanwhile.
   check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal));
   std::exception_ptr failure;
@@ -44,12 +55,7 @@ cudaGraphExec_t GraphCache::capture_and_launch(std::function<void()> const& laun
 
   cudaGraphExec_t made = nullptr;
   check(cudaGraphInstantiateWithFlags(&made, recorded, 0));
-  std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)> graph(made,
-                                                                         cudaGraphExecDestroy);
-  if (upload_) check(cudaGraphUpload(made, stream_));
-  // Without an upload, this is where a full card shows.
-  check(cudaGraphLaunch(made, stream_));
-  return graph.release();
+  return {made, cudaGraphExecDestroy};
 }
 
 }  // namespace flexspec::tuned

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "device.h"
+#include "team.h"
 
 namespace flexspec::tuned {
 
@@ -14,19 +14,24 @@ class GraphCache {
  public:
   using Key = std::pair<int, int>;
 
-  GraphCache(cudaStream_t stream, bool enabled, bool upload)
-      : stream_(stream), enabled_(enabled), upload_(upload) {}
+  GraphCache(Teammate mate, bool enabled, bool upload)
+      : mate_(mate), stream_(mate.device().stream()), enabled_(enabled), upload_(upload) {}
 
   // `launch` must make the same launches whenever the key is the same. It is captured at the key's
   // second use: the first lets cuBLAS load its kernels, and many a prompt's size never returns.
+  // The cards of a stage all use a graph, or none does, as NCCL demands.
   void run(Key key, std::function<void()> const& launch);
 
   // Why a capture failed, once. No other is tried after it.
   std::string take_failure() { return std::exchange(failure_, {}); }
 
  private:
-  cudaGraphExec_t capture_and_launch(std::function<void()> const& launch) const;
+  using Graph = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
 
+  Graph capture(std::function<void()> const& launch) const;
+  Graph try_capture(std::function<void()> const& launch);
+
+  Teammate mate_;
   cudaStream_t stream_;
   bool enabled_, upload_;
   std::map<Key, cudaGraphExec_t> graphs_;

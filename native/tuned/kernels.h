@@ -5,6 +5,7 @@
 
 #include "architecture.h"
 #include "batch.h"
+#include "picks.h"
 
 namespace flexspec::tuned {
 
@@ -14,13 +15,8 @@ struct LayerCache {
   int cells;
 };
 
-struct alignas(8) Pick {
-  int32_t id;
-  float logprob;
-};
-
 struct Embedding {
-  void const *tokens, *positions;  // the tables; a LLaMA has no second
+  void const *tokens, *positions;  // the first stage's tables; a LLaMA has no second
   float const* frequencies;        // and an OPT none of these
   void* residual;
   float* rotations;  // [row][cosines, then sines]
@@ -38,6 +34,7 @@ struct Kernels {
   Architecture const& shape;
   cudaStream_t stream;
 
+  // A token of another shard gets zeros, so that the shards' rows add up to the embedding.
   void embed(Section<Row> rows, Embedding const& arrays) const;
   void add_and_norm(int rows, AddAndNorm const& arrays) const;
   // Adds the bias or rotates, leaves the queries in `qkv`, and writes keys and values to the cache.
@@ -49,7 +46,7 @@ struct Kernels {
   // `cache` is that of the first layer. The other layers' follow it.
   void move_cells(Batch const& batch, LayerCache cache, int slots) const;
   // A row with a NaN or an infinite best logit gets NaN log-probabilities.
-  void pick(int rows, void const* logits, int top_k, Pick* picks) const;
+  void pick(int rows, void const* logits, Picks picks) const;
 };
 
 }  // namespace flexspec::tuned

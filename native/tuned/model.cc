@@ -6,55 +6,49 @@
 namespace flexspec::tuned {
 namespace {
 
-// The head takes this many rows at a time, because a row of logits is large.
-constexpr int kHeadRows = 128;
-
 void require(bool condition, char const* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
 }  // namespace
 
-Model::Model(Device const& device, Settings const& settings, Architecture const& shape)
-    : device_(device),
+Model::Model(Team& team, Settings const& settings, std::vector<Architecture> shapes)
+    : team_(team),
       settings_(settings),
-      shape_(shape),
-      kernels_{shape_, device.stream()},
-      weights_(shape_),
-      keys_bytes_(shape.item_bytes() * settings.slots * shape.kv_heads * settings.cells *
-                  shape.head_size),
-      most_picks_(std::max(shape.vocab, 64 * kHeadRows)),
-      cache_(device_memory(2 * shape.layers * keys_bytes_)),
-      staging_(device_memory(weights_.largest_on_host)),
-      frequencies_(device_memory(shape.frequencies.size() * sizeof(float))),
-      rotations_(device_memory(2 * shape.frequencies.size() * sizeof(float) * settings.rows)),
-      residual_(rows_of(shape.hidden)),
-      normed_(rows_of(shape.hidden)),
-      wide_(rows_of(std::max(shape.qkv_width(), shape.up_width()))),
-      attended_(rows_of(shape.attention_width())),
-      update_(rows_of(shape.hidden)),
-      logits_(device_memory(shape.item_bytes() * kHeadRows * shape.vocab)),
-      picks_(device_memory(most_picks_ * sizeof(Pick))),
-      downloaded_picks_(pinned_memory(most_picks_ * sizeof(Pick))),
-      writer_(device, settings, shape_),
-      graphs_(device.stream(), settings.graphs, settings.graph_upload) {
-  if (!frequencies_) return;
-  device.copy(frequencies_.get(), shape.frequencies.data(),
-              shape.frequencies.size() * sizeof(float), cudaMemcpyHostToDevice);
-  device.wait();
+      shapes_(std::move(shapes)),
+      width_(shapes_.size() > 1 ? settings.tensor : 1),
+      stages_(shapes_.size() > 1 ? settings.pipeline : 1) {
+  require(shapes_.size() == size_t(width_ * stages_), "a model needs one shard, or one a card");
+  for (int stage = 0; stage < stages_; stage++) {
+    Architecture* const own = &shapes_[stage * width_];
+    int vocab = 0;
+    for (int rank = 0; rank < width_; rank++) {
+      own[rank].is_first_stage = stage == 0;
+      own[rank].is_last_stage = stage == stages_ - 1;
+      own[rank].first_token = vocab;
+      vocab += own[rank].vocab;
+    }
+    for (int rank = 0; rank < width_; rank++) own[rank].whole_vocab = vocab;
+  }
 }
 
-Memory Model::rows_of(size_t width) const {
-  return device_memory(settings_.rows * width * shape_.item_bytes());
+void Model::allocate() {
+  team_.prepare();
+  for (size_t card = shards_.size(); card < shapes_.size(); card++) {
+    CurrentCard const current(team_.device(card).gpu());
+    Teammate const mate(team_, card, /*is_alone=*/width_ == 1);
+    shards_.push_back(std::make_unique<Shard>(mate, settings_, shapes_[card]));
+  }
 }
 
-LayerCache Model::cache_of(int layer) const {
-  char* const keys = cache_.get() + 2 * layer * keys_bytes_;
-  return {keys, keys + keys_bytes_, settings_.cells};
+void Model::set_weight(int card, std::string const& name, void const* data, size_t bytes) const {
+  Shard const& shard = *shards_.at(card);
+  CurrentCard const current(team_.device(card).gpu());
+  shard.set_weight(name, data, bytes);
 }
 
 std::string Model::forward(std::vector<Extension> const& extensions, Scores scores) {
-  require(0 < scores.top_k && scores.top_k <= shape_.vocab, "top_k is out of range");
+  require(0 < scores.top_k && scores.top_k <= shapes_[0].whole_vocab, "top_k is out of range");
   for (Extension const& extension : extensions) require_valid(extension);
   std::vector<Piece> pieces;
   int room = settings_.rows;
@@ -71,7 +65,10 @@ std::string Model::forward(std::vector<Extension> const& extensions, Scores scor
     }
   }
   if (!pieces.empty()) run_pass(pieces, scores);
-  return graphs_.take_failure();
+  std::string failure;
+  for (auto const& shard : shards_)
+    if (std::string own = shard->take_capture_failure(); !own.empty()) failure = own;
+  return failure;
 }
 
 // A stray address on the card would end every use of CUDA in the process.
@@ -84,86 +81,45 @@ void Model::require_valid(Extension const& extension) const {
           "the slot is full");
   for (size_t node = 0; node < parents.size(); node++)
     require(is_below(parents[node] + 1, node + 1), "parents come before their children");
-  for (int token : tokens) require(is_below(token, shape_.vocab), "no such token");
+  for (int token : tokens) require(is_below(token, shapes_[0].whole_vocab), "no such token");
   for (int row : asked) require(is_below(row, tokens.size()), "no such row");
   for (auto const& move : moves)
     for (int cell : move) require(is_below(cell, settings_.cells), "no such cell");
 }
 
-void Model::run_pass(std::vector<Piece> const& pieces, Scores& scores) {
-  Batch const batch = writer_.upload(pieces);
-  if (batch.moves.size > 0) kernels_.move_cells(batch, cache_of(0), settings_.slots);
-  if (batch.rows.size > kLargestBucket)
-    launch_layers(batch);
-  else
-    graphs_.run({batch.rows.size, batch.tile}, [&] { launch_layers(batch); });
-
-  // The head stays out of the graph, to fit the rows asked. It is launched while the layers run.
-  int const most = std::min(kHeadRows, most_picks_ / scores.top_k);
-  for (int first = 0; first < batch.asked.size; first += most)
-    score(batch.asked.data + first, std::min(most, batch.asked.size - first), scores);
-  if (batch.asked.size == 0) device_.wait();
+template <class Work>
+void Model::on_stage(int stage, Work work) {
+  if (shards_.size() > 1) return team_.run(stage, work);
+  CurrentCard const current(settings_.gpu);
+  work(0);
 }
 
-// Rows that only pad the pass hold rubbish, which never reaches another row or the cache.
-void Model::launch_layers(Batch const& batch) const {
-  int const rows = batch.rows.size, hidden = shape_.hidden;
-  auto* const rotations = reinterpret_cast<float*>(rotations_.get());
-  auto const add_and_norm = [&](Linear const* previous, Norm const& norm) {
-    kernels_.add_and_norm(rows, {residual_.get(), previous ? update_.get() : nullptr,
-                                 previous ? previous->bias : nullptr, norm.weight, norm.bias,
-                                 nullptr, normed_.get()});
-  };
+// Every stage is launched before the first is waited for, so the cards never wait for the host.
+void Model::run_pass(std::vector<Piece> const& pieces, Scores& scores) {
+  for (int stage = 0; stage < stages_; stage++)
+    on_stage(stage, [&](int card) {
+      shards_[card]->launch(pieces, stage > 0 ? shards_[card - width_].get() : nullptr);
+    });
+  int const asked = shards_.back()->rows_asked();
+  for (int stage = 0; stage < (asked > 0 ? stages_ - 1 : stages_); stage++)
+    on_stage(stage, [&](int card) { shards_[card]->wait(); });
 
-  kernels_.embed(batch.rows,
-                 {weights_.tokens, weights_.positions,
-                  reinterpret_cast<float const*>(frequencies_.get()), residual_.get(), rotations});
-  for (int i = 0; i < shape_.layers; i++) {
-    Layer const& layer = weights_.layers[i];
-    add_and_norm(i > 0 ? &weights_.layers[i - 1].down : nullptr, layer.attention_norm);
-    multiply(layer.qkv, normed_, hidden, rows, wide_);
-    kernels_.fill_cache(batch.rows, wide_.get(), layer.qkv.bias, rotations, cache_of(i));
-    kernels_.attend(batch, wide_.get(), cache_of(i), device_.attention_parts(), attended_.get());
-    multiply(layer.out, attended_, shape_.attention_width(), rows, update_);
-    add_and_norm(&layer.out, layer.feed_forward_norm);
-    multiply(layer.up, normed_, hidden, rows, wide_);
-    kernels_.activate(rows, wide_.get(), layer.up.bias);
-    multiply(layer.down, wide_, shape_.up_width(), rows, update_);
-  }
+  // The head stays out of the graph, to fit the rows asked. It is launched while the layers run.
+  int const most = shards_.back()->most_rows_scored(scores.top_k);
+  for (int first = 0; first < asked; first += most)
+    score(first, std::min(most, asked - first), scores);
 }
 
 // Leaves `scores` at the entry of the next row.
-void Model::score(int32_t const* chosen, int rows, Scores& scores) const {
-  Norm const& norm = weights_.final_norm;
-  kernels_.add_and_norm(rows, {residual_.get(), update_.get(), weights_.layers.back().down.bias,
-                               norm.weight, norm.bias, chosen, normed_.get()});
-  multiply(weights_.head, normed_, shape_.hidden, rows, logits_);
-  kernels_.pick(rows, logits_.get(), scores.top_k, reinterpret_cast<Pick*>(picks_.get()));
-  size_t const count = size_t(rows) * scores.top_k;
-  device_.copy(downloaded_picks_.get(), picks_.get(), count * sizeof(Pick), cudaMemcpyDeviceToHost);
-  if (scores.logits) {
-    size_t const bytes = shape_.item_bytes() * rows * shape_.vocab;
-    device_.copy(scores.logits, logits_.get(), bytes, cudaMemcpyDeviceToHost);
-    scores.logits = static_cast<char*>(scores.logits) + bytes;
-  }
-  device_.wait();
-  auto const* const picks = reinterpret_cast<Pick const*>(downloaded_picks_.get());
-  for (size_t i = 0; i < count; i++) {
-    *scores.ids++ = picks[i].id;
-    *scores.logprobs++ = picks[i].logprob;
-  }
-}
-
-void Model::multiply(Linear const& linear, Memory const& x, int x_stride, int rows,
-                     Memory const& y) const {
-  void const* matrix = linear.matrix;
-  if (linear.is_on_host) {
-    size_t const bytes = shape_.item_bytes() * linear.outputs * linear.inputs;
-    device_.copy(staging_.get(), matrix, bytes, cudaMemcpyHostToDevice);
-    matrix = staging_.get();
-  }
-  device_.multiply(shape_.half, matrix, linear.outputs, linear.inputs, x.get(), x_stride, rows,
-                   y.get());
+void Model::score(int first, int rows, Scores& scores) {
+  on_stage(stages_ - 1,
+           [&](int card) { shards_[card]->score(first, rows, scores.top_k, scores.logits); });
+  picks_.clear();
+  for (auto shard = shards_.end() - width_; shard != shards_.end(); ++shard)
+    picks_.push_back((*shard)->picks());
+  write_picks(picks_, rows, scores);
+  size_t const row_bytes = shapes_[0].item_bytes() * shapes_[0].whole_vocab;
+  if (scores.logits) scores.logits = static_cast<char*>(scores.logits) + rows * row_bytes;
 }
 
 }  // namespace flexspec::tuned

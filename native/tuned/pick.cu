@@ -48,7 +48,7 @@ __device__ __forceinline__ void for_own_ids(T const* row, int vocab, Visitor vis
 // Each thread holds the best of its own ids, and only the one whose id was taken looks again.
 template <class T>
 __global__ void __launch_bounds__(kLargestBlock)
-    pick_kernel(T const* logits, int vocab, int top_k, Pick* picks) {
+    pick_kernel(T const* logits, int first_token, int vocab, Picks picks) {
   T const* const row = logits + size_t(blockIdx.x) * vocab;
   Contender const none{-INFINITY, INT_MAX};
   auto const best_after = [&](Contender taken) {
@@ -66,20 +66,22 @@ __global__ void __launch_bounds__(kLargestBlock)
   for_own_ids(row, vocab, [&](Contender each) { sum += expf(each.logit - highest); });
   float const log_sum = logf(reduce_block(sum, 0.f, Sum()));
 
+  Pick* const entries = picks.entries + size_t(blockIdx.x) * (picks.top_k + picks.is_part);
+  if (threadIdx.x == 0 && picks.is_part) entries[picks.top_k] = {0, highest + log_sum};
   for (int rank = 0;;) {
     if (threadIdx.x == 0)
-      picks[size_t(blockIdx.x) * top_k + rank] = {min(best.id, vocab - 1),
-                                                  best.logit - highest - log_sum};
-    if (++rank == top_k) return;
+      entries[rank] = {first_token + min(best.id, vocab - 1),
+                       picks.is_part ? best.logit : best.logit - highest - log_sum};
+    if (++rank == picks.top_k) return;
     if (own.id == best.id) own = best_after(best);
     best = reduce_block(own, none, Better());
   }
 }
 
-void Kernels::pick(int rows, void const* logits, int top_k, Pick* picks) const {
+void Kernels::pick(int rows, void const* logits, Picks picks) const {
   with_type(shape.half, [&](auto type) {
     pick_kernel<<<rows, threads_for(divide_up(shape.vocab, kLoadsInFlight)), 0, stream>>>(
-        static_cast<decltype(type) const*>(logits), shape.vocab, top_k, picks);
+        static_cast<decltype(type) const*>(logits), shape.first_token, shape.vocab, picks);
   });
 }
 

@@ -9,13 +9,19 @@ using Quad = Pack<float, 4>;
 
 template <class T>
 __global__ void __launch_bounds__(kLargestBlock)
-    embed_kernel(Row const* rows, Embedding arrays, int hidden, int head_size, int offset) {
+    embed_kernel(Row const* rows, Embedding arrays, int hidden, int head_size, int offset,
+                 int first_token, int vocab) {
   Row const row = rows[blockIdx.x];
   auto const* tokens = static_cast<T const*>(arrays.tokens);
   auto const* positions = static_cast<T const*>(arrays.positions);
-  for (int i = 4 * threadIdx.x; i < hidden; i += 4 * blockDim.x) {
-    Quad sum = load<4>(tokens + size_t(row.token) * hidden + i);
-    if (positions) add_scaled(sum, load<4>(positions + size_t(offset + row.position) * hidden + i));
+  int const token = row.token - first_token;
+  for (int i = 4 * threadIdx.x; tokens && i < hidden; i += 4 * blockDim.x) {
+    Quad sum{};
+    if (0 <= token && token < vocab) {
+      sum = load<4>(tokens + size_t(token) * hidden + i);
+      if (positions)
+        add_scaled(sum, load<4>(positions + size_t(offset + row.position) * hidden + i));
+    }
     store(static_cast<T*>(arrays.residual) + size_t(blockIdx.x) * hidden + i, sum);
   }
   if (!arrays.frequencies) return;
@@ -132,7 +138,8 @@ __global__ void move_cells_kernel(SlotMoves const* slot_moves, CellMove const* m
 void Kernels::embed(Section<Row> rows, Embedding const& arrays) const {
   with_type(shape.half, [&](auto type) {
     embed_kernel<decltype(type)><<<rows.size, threads_for(shape.hidden / 4), 0, stream>>>(
-        rows.data, arrays, shape.hidden, shape.head_size, shape.position_offset);
+        rows.data, arrays, shape.hidden, shape.head_size, shape.position_offset, shape.first_token,
+        shape.vocab);
   });
 }
 

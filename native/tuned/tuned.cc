@@ -1,6 +1,6 @@
 #include "tuned.h"
 
-#include <optional>
+#include <deque>
 #include <stdexcept>
 
 #include "model.h"
@@ -8,15 +8,10 @@
 namespace flexspec::tuned {
 namespace {
 
-struct Entry {
-  Architecture shape;
-  std::unique_ptr<Model> model;
-};
-
 struct Engine {
   Settings settings;
-  std::optional<Device> device;
-  std::vector<Entry> entries;
+  Team team{settings};
+  std::deque<Model> models;
 };
 
 // Never destroyed: at exit, CUDA may have shut down first.
@@ -27,20 +22,18 @@ Engine& engine() {
   return *running;
 }
 
-int add(Architecture shape) {
-  engine().entries.push_back({std::move(shape), nullptr});
-  return engine().entries.size() - 1;
+template <class FamilyShape>
+int add(std::vector<FamilyShape> const& shards) {
+  auto& [settings, team, models] = engine();
+  models.emplace_back(team, settings, std::vector<Architecture>(shards.begin(), shards.end()));
+  return models.size() - 1;
 }
 
-// Memory is taken here, so that a load that was interrupted or found the card full can be repeated.
-template <class Work>
-auto with_model(int number, Work work) {
-  auto& [settings, device, entries] = engine();
-  CurrentCard const card(settings.gpu);
-  Entry& entry = entries.at(number);
-  if (!device) device.emplace();
-  if (!entry.model) entry.model = std::make_unique<Model>(*device, settings, entry.shape);
-  return work(*entry.model);
+// Memory is taken here, so that a load that was interrupted or found a card full can be repeated.
+Model& allocated(int number) {
+  Model& model = engine().models.at(number);
+  model.allocate();
+  return model;
 }
 
 }  // namespace
@@ -50,20 +43,18 @@ void start(Settings const& settings) {
   running = new Engine{settings};
 }
 
-int add_llama(LlamaShape const& shape) { return add(Architecture(shape)); }
-int add_opt(OptShape const& shape) { return add(Architecture(shape)); }
+int add_llama(std::vector<LlamaShape> const& shards) { return add(shards); }
+int add_opt(std::vector<OptShape> const& shards) { return add(shards); }
 
-void set_weight(int model, std::string const& layer, bool is_bias, void const* data, size_t bytes) {
-  std::string const name = layer + (is_bias ? ".bias" : ".weight");
-  with_model(model, [&](Model& each) { each.set_weight(name, data, bytes); });
+void set_weight(int model, int card, std::string const& layer, bool is_bias, void const* data,
+                size_t bytes) {
+  allocated(model).set_weight(card, layer + (is_bias ? ".bias" : ".weight"), data, bytes);
 }
 
-void prepare(int model) {
-  with_model(model, [](Model&) {});
-}
+void prepare(int model) { allocated(model); }
 
 std::string forward(int model, std::vector<Extension> const& extensions, Scores scores) {
-  return with_model(model, [&](Model& each) { return each.forward(extensions, scores); });
+  return allocated(model).forward(extensions, scores);
 }
 
 }  // namespace flexspec::tuned

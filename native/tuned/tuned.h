@@ -1,5 +1,5 @@
-// The tuned forward pass: our own kernels and cuBLAS on one stream, without Legion. Calls may come
-// from any thread, but only one at a time. They throw std::bad_alloc when the card is full.
+// The tuned forward pass: our own kernels and cuBLAS on one stream a card, without Legion. Calls
+// may come from any thread, but only one at a time. They throw std::bad_alloc when a card is full.
 #pragma once
 
 #include <array>
@@ -11,7 +11,10 @@ namespace flexspec::tuned {
 
 // Shared by every model in the process.
 struct Settings {
-  int gpu;         // CUDA's index
+  int gpu;         // CUDA's index of the first card; the others follow it
+  int tensor;      // cards in a stage
+  int pipeline;    // stages
+  int patience;    // seconds after which a pass whose cards wait for each other has failed
   int slots;       // requests with a KV cache
   int cells;       // KV entries per slot
   int tree_nodes;  // of a tree that branches
@@ -40,14 +43,17 @@ struct Scores {
 
 void start(Settings const& settings);
 
-// As in engine.h. A model takes its memory when it is first used.
-int add_llama(LlamaShape const& shape);
-int add_opt(OptShape const& shape);
-void set_weight(int model, std::string const& layer, bool is_bias, void const* data, size_t bytes);
+// As in engine.h, but a model is one shard, on the first card, or a shard for each card. A shard
+// has its stage's layers, numbered from 0, and its share of their heads, of their inner width and
+// of the vocabulary. A model takes its memory when it is first used.
+int add_llama(std::vector<LlamaShape> const& shards);
+int add_opt(std::vector<OptShape> const& shards);
+void set_weight(int model, int card, std::string const& layer, bool is_bias, void const* data,
+                size_t bytes);
 void prepare(int model);
 
 // Takes as many passes as the rows need. If a capture fails, this call returns the reason, and the
-// model goes on without graphs.
+// stage goes on without graphs.
 std::string forward(int model, std::vector<Extension> const& extensions, Scores scores);
 
 }  // namespace flexspec::tuned

@@ -34,9 +34,9 @@ void Weights::lay_out() {
   bool const opt = shape_.is_opt;
   int const hidden = shape_.hidden, inner = shape_.intermediate;
   size_t const table = size_t(shape_.vocab) * hidden;
-  tokens = take({"embed_tokens.weight"}, table);
-  positions =
-      opt ? take({"embed_positions.weight"}, size_t(shape_.position_rows) * hidden) : nullptr;
+  if (shape_.is_first_stage) tokens = take({"embed_tokens.weight"}, table);
+  if (shape_.is_first_stage && opt)
+    positions = take({"embed_positions.weight"}, size_t(shape_.position_rows) * hidden);
   layers.resize(shape_.layers);
   for (int i = 0; i < shape_.layers; i++) {
     std::string const name = "layers." + std::to_string(i) + ".";
@@ -56,6 +56,7 @@ void Weights::lay_out() {
     }
     layer.down = linear(name + (opt ? "fc2" : "mlp.down_proj"), hidden, inner, on_host);
   }
+  if (!shape_.is_last_stage) return;
   final_norm = norm(opt ? "final_layer_norm" : "norm");
   head = {take({"lm_head.weight"}, table), nullptr, shape_.vocab, hidden, false};
 }

@@ -1,4 +1,4 @@
-// Where a model's weights are, under the names that Python gives them.
+// Where a shard's weights are, under the names that Python gives them.
 #pragma once
 
 #include <map>
@@ -31,10 +31,10 @@ class Weights {
 
   void set(Device const& device, std::string const& name, void const* data, size_t bytes) const;
 
-  void const *tokens, *positions;
+  void const *tokens = nullptr, *positions = nullptr;
   std::vector<Layer> layers;
-  Norm final_norm;
-  Linear head;
+  Norm final_norm{};
+  Linear head{};
   size_t largest_on_host = 0;  // in bytes
 
  private:

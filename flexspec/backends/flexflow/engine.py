@@ -3,25 +3,26 @@
 import atexit
 import os
 import threading
-from dataclasses import dataclass
-from types import ModuleType
+from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
 from ...checkpoints import Checkpoint
 from ...errors import BackendError, warn_once
 from ...system import gpus
-from ...system.loader import load_engine
-from ...system.memory import announce_offload, whole_mib
+from ...system.loader import load_engine, load_nccl
+from ...system.memory import announce_offload
 from ..job import Job, Loaded, Process
-from ..seam import MAX_TREE_NODES, Model
-from .layout import Layout, TunedLayout, UpstreamLayout
+from ..seam import Model
+from .layout import Layout
 from .memory import plan
 from .model import EngineModel, Handle, failure_of
+from .path import EnginePath
 from .shape import DEFAULT_CONTEXT
+from .split import Split
 from .switches import Switches
-from .tuned_model import TunedModel
-from .upstream_model import UpstreamModel
+from .tuned_path import TunedPath
+from .upstream_path import UpstreamPath
 from .weights import Weights
 
 DEFAULT_MAX_LENGTH = 4096
@@ -33,20 +34,25 @@ class Resident:
 
     name: str
     identity: object
-    offloaded_layers: int
+    split: Split = field(default_factory=Split)
+    offloaded_layers: int = 0
     number: int | None = None
     model: EngineModel | None = None
 
 
 @dataclass(eq=False)
 class Engine:
-    native: ModuleType
+    path: EnginePath
     switches: Switches
     gpu: int
-    layout: Layout
     max_gpu_memory: int | None
     residents: list[Resident]
     process: int
+    has_failed_to_load: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.path.layout
 
 
 _engine: Engine | None = None
@@ -74,7 +80,7 @@ def load(job: Job) -> Loaded:
         models,
         max_length,
         layout.slots,
-        layout.dtype == "float16",
+        layout.is_half,
         engine,
         dtype=layout.dtype,
         device=f"cuda:{job.gpu_index}",
@@ -104,8 +110,10 @@ class EngineProcess(Process):
 
 def _has_failed() -> bool:
     """Most CUDA errors last as long as the process."""
-    residents = _engine.residents if _engine else []
-    return any(resident.model and resident.model.has_failed for resident in residents)
+    if _engine is None:
+        return False
+    models = (resident.model for resident in _engine.residents)
+    return _engine.has_failed_to_load or any(model and model.has_failed for model in models)
 
 
 def _context_of(checkpoint: Checkpoint) -> int:
@@ -119,42 +127,33 @@ def _max_length_of(job: Job) -> int:
 def _start(job: Job, weights: list[Weights]) -> Engine:
     global _engine
     switches = Switches.read(job.graph_upload)
-    least = (TunedLayout if switches.is_tuned else UpstreamLayout)(
+    path = TunedPath if switches.is_tuned else UpstreamPath
+    least = path.LAYOUT(
         tuple(each.shape for each in weights),
         "float16" if job.dtype == "auto" else job.dtype,
         _max_length_of(job),
+        split=Split.of(job),
     )
-    layout = plan(least, job, gpus.free_bytes(job.gpu_index))
+    layout = plan(least, job, *map(gpus.free_bytes, job.gpu_indices))
+    target, *drafters = job.checkpoints
     if layout.offloaded_layers:
-        name, layers = job.checkpoints[0].name, layout.shapes[0].layers
-        announce_offload(name, layout.offloaded_layers, layers, layout.offloaded_bytes)
+        layers = layout.shapes[0].layers
+        announce_offload(target.name, layout.layers_on_host, layers, layout.offloaded_bytes)
     native = getattr(load_engine(), switches.kernels)
+    if layout.split.tensor > 1:
+        load_nccl()
     residents = [
-        Resident(checkpoint.name, checkpoint.identity, 0 if i else layout.offloaded_layers)
-        for i, checkpoint in enumerate(job.checkpoints)
+        Resident(target.name, target.identity, layout.split, layout.offloaded_layers),
+        *(Resident(each.name, each.identity) for each in drafters),
     ]
     process = os.getpid()
     # A forked child has none of Legion's threads to wait for.
     atexit.register(lambda: native.stop() if os.getpid() == process else None)
     # Recorded first, because Ctrl-C during the start is raised only after it.
     _engine = Engine(
-        native, switches, job.gpu_index, layout, job.max_gpu_memory, residents, process
+        path(native, layout), switches, job.gpu_index, job.max_gpu_memory, residents, process
     )
-    sizes = dict(gpu=job.gpu_index, slots=layout.slots, cells=layout.cells, rows=layout.rows)
-    if switches.is_tuned:
-        native.start(
-            **sizes,
-            tree_nodes=MAX_TREE_NODES,
-            graphs=switches.graphs,
-            graph_upload=switches.graph_upload,
-        )
-    else:
-        native.start(
-            **sizes,
-            pool_mib=layout.pool_mib,
-            offloaded_mib=whole_mib(layout.offloaded_bytes),
-            staging_mib=layout.staging_mib,
-        )
+    _engine.path.start(job.gpu_index, switches)
     return _engine
 
 
@@ -181,8 +180,17 @@ def _residents_for(job: Job, engine: Engine) -> list[Resident]:
         raise refuse(f"graph_upload={job.graph_upload}")
     # A model that drafts for itself needs two caches, so each resident serves once.
     free, chosen = list(engine.residents), []
-    if layout.offloaded_layers and not _offloads_alike(job, engine):
-        del free[0]  # it would run slowly for no reason that the job gives
+    has_same_target = job.checkpoints[0].identity == free[0].identity
+    is_split_alike = has_same_target and Split.of(job) == layout.split
+    if Split.of(job).cards > 1 and not is_split_alike:
+        raise refuse(f"{job.checkpoints[0].name} with {Split.of(job)}")
+    is_offloaded_alike = (
+        has_same_target and job.offload and job.max_gpu_memory == engine.max_gpu_memory
+    )
+    if (layout.split.cards > 1 and not is_split_alike) or (
+        layout.offloaded_layers and not is_offloaded_alike
+    ):
+        del free[0]  # it would take other cards, or run slowly, for no reason that the job gives
     for checkpoint in job.checkpoints:
         identities = [resident.identity for resident in free]
         if checkpoint.identity not in identities:
@@ -191,29 +199,23 @@ def _residents_for(job: Job, engine: Engine) -> list[Resident]:
     return chosen
 
 
-def _offloads_alike(job: Job, engine: Engine) -> bool:
-    same_target = job.checkpoints[0].identity == engine.residents[0].identity
-    return same_target and job.offload and job.max_gpu_memory == engine.max_gpu_memory
-
-
 def _load_model(
     engine: Engine, resident: Resident, checkpoint: Checkpoint, weights: Weights
 ) -> EngineModel:
-    native, layout, name = engine.native, engine.layout, checkpoint.name
+    path, layout, name = engine.path, engine.layout, checkpoint.name
     shape = layout.as_held(weights.shape)
     if resident.number is None:
-        resident.number = shape.add_to(native, layout.dtype == "float16", resident.offloaded_layers)
+        resident.number = path.add(shape, resident.split, resident.offloaded_layers)
     for parameter in tqdm(list(shape.parameters()), desc=f"Loading {name}", unit="tensor"):
-        layer, _, kind = parameter.name.rpartition(".")
         values = weights.read(parameter, layout.dtype)
         try:
-            native.set_weight(resident.number, layer, values, is_bias=kind == "bias")
+            path.set_weight(resident.number, shape, resident.split, parameter, values)
         except (MemoryError, RuntimeError) as error:
+            engine.has_failed_to_load |= isinstance(error, RuntimeError)
             raise failure_of(name, error) from error
-    handle = Handle(native, resident.number, layout.dtype, layout.rows)
+    handle = Handle(path.native, resident.number, layout.dtype, layout.rows)
     max_length = min(layout.max_length, _context_of(checkpoint))
-    model_class = TunedModel if engine.switches.is_tuned else UpstreamModel
     # Recorded first, as in _start: preparing twice would allocate the KV cache twice.
-    resident.model = model_class(name, shape.vocab, max_length, layout.slots, handle)
-    native.prepare(resident.number)
+    resident.model = path.MODEL(name, shape.vocab, max_length, layout.slots, handle)
+    path.native.prepare(resident.number)
     return resident.model

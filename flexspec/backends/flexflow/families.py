@@ -4,7 +4,7 @@ from .llama import Llama
 from .opt import Opt
 from .shape import Config, Shape
 
-_FAMILIES: dict[str, type[Shape]] = {"llama": Llama, "opt": Opt}
+_FAMILIES: dict[str, type[Shape]] = {Llama.FAMILY: Llama, Opt.FAMILY: Opt}
 
 
 def shape_of(config: Config) -> Shape:

@@ -1,16 +1,15 @@
-"""How much memory the engine takes. Each formula mirrors the allocations of one of its paths."""
+"""How much memory the engine takes of each card. Its paths add their own formulas."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ...errors import BackendError
-from ...system.memory import MIB, whole_mib
+from ...system.memory import NCCL_MIB, OUTSIDE_MIB, whole_mib
 from ..seam import MAX_TREE_NODES
 from .shape import Shape
+from .split import Shard, Split
 
-_MAX_SLOTS = 64
+MAX_SLOTS = 64
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,11 @@ class Layout(ABC):
     max_length: int
     slots: int = 1
     offloaded_layers: int = 0
-    """Of the target. Their matrices stay in host memory, and visit the card one at a time."""
+    """Of each stage of the target. Their matrices stay on the host, and visit a card in turn."""
     rows: int = 128
     """The most tokens of a pass."""
+    split: Split = field(default_factory=Split)
+    """Of the target."""
 
     @property
     def cells(self) -> int:
@@ -37,95 +38,72 @@ class Layout(ABC):
 
     @property
     def most_slots(self) -> int:
-        return _MAX_SLOTS
+        return MAX_SLOTS
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype == "float16"
+
+    @property
+    def stage_layers(self) -> int:
+        """Of the target's longest stage."""
+        return max(len(shard.layers) for shard in self._shards)
+
+    @property
+    def layers_on_host(self) -> int:
+        stages = self.split.stages(self.shapes[0].layers)
+        return sum(min(self.offloaded_layers, len(stage)) for stage in stages)
 
     @property
     def offloaded_bytes(self) -> int:
-        return self.offloaded_layers * sum(self._target.layer_matrices()) * self._item_bytes
+        return sum(map(self._offloaded_bytes, self._shards))
 
     @property
     def staging_mib(self) -> int:
-        return whole_mib(self._largest_matrix * self._item_bytes) if self.offloaded_layers else 0
+        """On each card."""
+        if not self.offloaded_layers:
+            return 0
+        largest = max(self._largest_matrix(shard.shape) for shard in self._shards)
+        return whole_mib(largest * self._item_bytes)
+
+    @property
+    def pools_mib(self) -> list[int]:
+        """Of each card. The first has the drafters too."""
+        sizes = [self._held_bytes(shard) - self._offloaded_bytes(shard) for shard in self._shards]
+        for drafter in self.shapes[1:]:
+            sizes[0] += self._held_bytes(*Split().shards(self.as_held(drafter)))
+        return [whole_mib(self.FIXED_BYTES + size) + self.staging_mib for size in sizes]
 
     @property
     def pool_mib(self) -> int:
-        models = sum(self._model_bytes(self.as_held(shape)) for shape in self.shapes)
-        return whole_mib(self.FIXED_BYTES + models - self.offloaded_bytes) + self.staging_mib
+        return max(self.pools_mib)
+
+    @property
+    def outside_mib(self) -> int:
+        """What the libraries take of each card."""
+        return OUTSIDE_MIB + (NCCL_MIB if self.split.tensor > 1 else 0)
 
     def as_held(self, shape: Shape) -> Shape:
         return shape
 
     @property
-    def _target(self) -> Shape:
-        return self.as_held(self.shapes[0])
-
-    @property
-    def _largest_matrix(self) -> int:
-        return max(self._target.layer_matrices())
+    def _shards(self) -> tuple[Shard, ...]:
+        return self.split.shards(self.as_held(self.shapes[0]))
 
     @property
     def _item_bytes(self) -> int:
-        return 2 if self.dtype == "float16" else 4
+        return 2 if self.is_half else 4
 
-    def _model_bytes(self, shape: Shape) -> int:
-        kv_cache = shape.layers * 2 * self.slots * self.cells * shape.kv_width
-        return (_weight_count(shape) + kv_cache) * self._item_bytes + self._scratch_bytes(shape)
+    def _largest_matrix(self, shape: Shape) -> int:
+        return max(shape.layer_matrices())
+
+    def _offloaded_bytes(self, shard: Shard) -> int:
+        layers = min(self.offloaded_layers, len(shard.layers))
+        return layers * sum(shard.shape.layer_matrices()) * self._item_bytes
+
+    def _held_bytes(self, shard: Shard) -> int:
+        kv_cache = len(shard.layers) * 2 * self.slots * self.cells * shard.shape.kv_width
+        return (shard.weight_count + kv_cache) * self._item_bytes + self._scratch_bytes(shard)
 
     @abstractmethod
-    def _scratch_bytes(self, shape: Shape) -> int: ...
-
-
-class TunedLayout(Layout):
-    """As in native/tuned/model.cc and device.cc."""
-
-    # cuBLAS's workspace, and the parts of attention over a split context.
-    FIXED_BYTES = (32 + 9) * MIB
-    LARGER_PASSES = (1024, 512, 256)
-    _HEAD_ROWS = 128
-
-    @property
-    def _largest_matrix(self) -> int:
-        """A gate and its up projection travel as one."""
-        target = self._target
-        up = target.UP_MATRICES * target.intermediate * target.hidden
-        return max(up, super()._largest_matrix)
-
-    def _scratch_bytes(self, shape: Shape) -> int:
-        width = shape.attention_width
-        wide = max(width + 2 * shape.kv_width, shape.UP_MATRICES * shape.intermediate)
-        items = self.rows * (3 * shape.hidden + width + wide) + self._HEAD_ROWS * shape.vocab
-        rotations, picks = 4 * self.rows * shape.head_size, 8 * shape.vocab
-        # The last part is for the description of a pass, and alignment.
-        return items * self._item_bytes + rotations + picks + MIB
-
-
-class UpstreamLayout(Layout):
-    """Legion's pool is fixed at the start, and running out of it aborts."""
-
-    # FlexFlow's workspace and batch metadata, and alignment.
-    FIXED_BYTES = 16 * MIB
-
-    @property
-    def most_slots(self) -> int:
-        """The kernels index a layer's KV cache with 32 bits."""
-        slots = (2**31 - 1) // (self.cells * max(shape.attention_width for shape in self.shapes))
-        if not slots:
-            raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
-        return min(slots, _MAX_SLOTS)
-
-    def as_held(self, shape: Shape) -> Shape:
-        return shape.with_kv_repeated()
-
-    def _scratch_bytes(self, shape: Shape) -> int:
-        hidden, width, item_bytes = shape.hidden, shape.attention_width, self._item_bytes
-        # Each layer owns copies of QKV and of the attention's output, a buffer for each norm, and
-        # rotary scratch in complex64. OPT takes a little less.
-        layer_scratch = (4 * width + 2 * hidden + 8) * item_bytes + 8 * width
-        # Layers take turns with the activations.
-        activations = (7 * hidden + 4 * width + 3 * shape.intermediate + shape.vocab) * item_bytes
-        return self.rows * (shape.layers * layer_scratch + activations)
-
-
-@cache
-def _weight_count(shape: Shape) -> int:
-    return sum(parameter.size for parameter in shape.parameters())
+    def _scratch_bytes(self, shard: Shard) -> int: ...

@@ -1,15 +1,23 @@
 from dataclasses import asdict, dataclass, replace
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from .shape import DEFAULT_CONTEXT, Config, Parameter, Shape, Source, positive
 
 
 @dataclass(frozen=True)
 class Llama(Shape):
+    FAMILY = "llama"
     PREFIXES = ("model.", "")
     TIED_BY_DEFAULT = False
     UP_MATRICES = 2
+    CUTS: ClassVar = {
+        **Shape.CUTS,
+        "o_proj": (1, "heads"),
+        "gate_proj": (0, "inner"),
+        "up_proj": (0, "inner"),
+        "down_proj": (1, "inner"),
+    }
 
     kv_heads: int
     norm_epsilon: float
@@ -23,6 +31,10 @@ class Llama(Shape):
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.kv_repeats * self.head_size
+
+    def resized(self, layers: int, heads: int, kv_heads: int, inner: int, vocab: int) -> Self:
+        others = super().resized(layers, heads, kv_heads, inner, vocab)
+        return replace(others, kv_heads=kv_heads, kv_repeats=1)
 
     def with_kv_repeated(self) -> Self:
         return replace(self, kv_repeats=self.heads // self.kv_heads)
@@ -89,10 +101,9 @@ class Llama(Shape):
     def outer_parameters(self) -> list[Parameter]:
         return [Parameter.copy_of("norm.weight", self.hidden)]
 
-    def add_to(self, native: ModuleType, half: bool, offloaded_layers: int) -> int:
+    def for_engine(self, native: ModuleType, half: bool, offloaded_layers: int) -> object:
         sizes = {name: value for name, value in asdict(self).items() if name != "kv_repeats"}
-        shape = native.LlamaShape(half=half, offloaded_layers=offloaded_layers, **sizes)
-        return int(native.add_llama(shape))
+        return native.LlamaShape(half=half, offloaded_layers=offloaded_layers, **sizes)
 
 
 def _rope(config: Config) -> dict[str, Any]:

@@ -10,6 +10,11 @@ from ..seam import Integers, Model
 Moves = list[tuple[int, int]]
 """Cells, as source and destination."""
 
+_WHEN_NCCL_FAILS = (
+    "NCCL_DEBUG=WARN says more. Try NCCL_P2P_DISABLE=1, a larger /dev/shm in a container, or "
+    "pipeline_parallel, which needs no NCCL."
+)
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -55,4 +60,5 @@ def failure_of(name: str, error: MemoryError | RuntimeError) -> BackendError:
             f"the memory that was planned for {name} could not be allocated. Free the GPU of other "
             "work, or lower max_batch or max_length in a new process."
         )
-    return BackendError(f"the engine failed on {name} ({error}). Run: flexspec doctor --run")
+    fix = _WHEN_NCCL_FAILS if "NCCL" in str(error) else "Run: flexspec doctor --run"
+    return BackendError(f"the engine failed on {name} ({error}). {fix}")

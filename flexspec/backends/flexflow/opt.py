@@ -1,15 +1,22 @@
 from dataclasses import asdict, dataclass
 from types import ModuleType
-from typing import Self
+from typing import ClassVar, Self
 
 from .shape import DEFAULT_CONTEXT, Config, Parameter, Shape, Source, positive
 
 
 @dataclass(frozen=True)
 class Opt(Shape):
+    FAMILY = "opt"
     PREFIXES = ("model.decoder.", "decoder.")
     TIED_BY_DEFAULT = True
     UP_MATRICES = 1
+    CUTS: ClassVar = {
+        **Shape.CUTS,
+        "out_proj": (1, "heads"),
+        "fc1": (0, "inner"),
+        "fc2": (1, "inner"),
+    }
 
     positions: int
     position_offset: int = 2
@@ -42,18 +49,18 @@ class Opt(Shape):
         }
 
     def layer_parameters(self, prefix: str) -> list[Parameter]:
-        hidden, inner = self.hidden, self.intermediate
+        hidden, width, inner = self.hidden, self.attention_width, self.intermediate
         stacked = [
             Parameter(
                 f"{prefix}self_attn.qkv_proj.{kind}",
                 tuple(Source(f"{prefix}self_attn.{part}_proj.{kind}", shape) for part in "qkv"),
             )
-            for kind, shape in (("weight", (hidden, hidden)), ("bias", (hidden,)))
+            for kind, shape in (("weight", (width, hidden)), ("bias", (width,)))
         ]
         return [
             *_with_bias(f"{prefix}self_attn_layer_norm", hidden),
             *stacked,
-            *_with_bias(f"{prefix}self_attn.out_proj", hidden, hidden),
+            *_with_bias(f"{prefix}self_attn.out_proj", hidden, width),
             *_with_bias(f"{prefix}final_layer_norm", hidden),
             *_with_bias(f"{prefix}fc1", inner, hidden),
             *_with_bias(f"{prefix}fc2", hidden, inner),
@@ -66,9 +73,8 @@ class Opt(Shape):
             *_with_bias("final_layer_norm", self.hidden),
         ]
 
-    def add_to(self, native: ModuleType, half: bool, offloaded_layers: int) -> int:
-        shape = native.OptShape(half=half, offloaded_layers=offloaded_layers, **asdict(self))
-        return int(native.add_opt(shape))
+    def for_engine(self, native: ModuleType, half: bool, offloaded_layers: int) -> object:
+        return native.OptShape(half=half, offloaded_layers=offloaded_layers, **asdict(self))
 
 
 def _with_bias(layer: str, *shape: int) -> list[Parameter]:

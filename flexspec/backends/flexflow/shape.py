@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 Config = Mapping[str, Any]
+Width = Literal["heads", "kv_heads", "inner", "tokens"]
 
 MAX_LAYERS = 100
 DEFAULT_CONTEXT = 2048  # of both families' configs
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+FIRST_STAGE_PREFIX = "embed_"  # of what comes before the layers
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Source:
     name: str
     shape: tuple[int, ...]
     repeats: int = 1
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.repeats
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Parameter:
 
     @property
     def size(self) -> int:
-        return sum(prod(source.shape) * source.repeats for source in self.sources)
+        return sum(source.size for source in self.sources)
 
     @property
     def is_matrix(self) -> bool:
@@ -45,11 +51,20 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Shape(ABC):
+    FAMILY: ClassVar[str]
     PREFIXES: ClassVar[tuple[str, ...]]
     """What checkpoints put before a tensor's name. The head has none."""
     TIED_BY_DEFAULT: ClassVar[bool]
     UP_MATRICES: ClassVar[int]
     """From the hidden size to the intermediate one, in each layer."""
+    CUTS: ClassVar[Mapping[str, tuple[int, Width]]] = {
+        "embed_tokens": (0, "tokens"),
+        "q_proj": (0, "heads"),
+        "k_proj": (0, "kv_heads"),
+        "v_proj": (0, "kv_heads"),
+        "lm_head": (0, "tokens"),
+    }
+    """The axis along which tensor parallelism cuts a module's tensors, and what it counts."""
 
     vocab: int
     hidden: int
@@ -66,6 +81,13 @@ class Shape(ABC):
     def kv_width(self) -> int:
         """Of a token's keys in the cache, and of its values."""
         return self.attention_width
+
+    @property
+    def kv_head_count(self) -> int:
+        return self.kv_width // self.head_size
+
+    def resized(self, layers: int, heads: int, kv_heads: int, inner: int, vocab: int) -> Self:
+        return replace(self, layers=layers, heads=heads, intermediate=inner, vocab=vocab)
 
     def with_kv_repeated(self) -> Self:
         """With a key and a value head for each query head, as upstream's kernels need."""
@@ -88,8 +110,8 @@ class Shape(ABC):
         """Those outside the layers, but for the embedding and the head."""
 
     @abstractmethod
-    def add_to(self, native: ModuleType, half: bool, offloaded_layers: int) -> int:
-        """Builds the model in the engine, and returns its number."""
+    def for_engine(self, native: ModuleType, half: bool, offloaded_layers: int) -> object:
+        """As the native code takes it."""
 
     def layer_matrices(self) -> list[int]:
         """Their sizes."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from ...checkpoints import Checkpoint
 from ...system import gpus
 from ...system.build_record import read_build_record
 from ...system.obstacles import USE_TORCH, Obstacle, machine_obstacles
 from ..job import Job
-from .families import unsupported
+from .families import shape_of, unsupported
+from .split import Split
 from .switches import chosen_kernels
 
 # Upstream's attention kernel keeps one score per cell in 48 KiB of shared memory.
@@ -20,7 +22,7 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
             yield Obstacle(f"it does not support DFlash drafters ({checkpoint.name})", USE_TORCH)
     if job.device == "cpu":
         yield Obstacle("the device is cpu", USE_TORCH)
-    yield from machine_obstacles(read_build_record, gpus.query_cuda, job.gpu_index)
+    yield from machine_obstacles(read_build_record, gpus.query_cuda, job.gpu_indices)
     if job.dtype == "bfloat16":
         yield Obstacle("it has no bfloat16 kernels", "Use dtype 'float16', or backend 'torch'.")
     if job.quantization_config is not None:
@@ -33,3 +35,14 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
     for checkpoint in job.checkpoints:
         for feature in unsupported(checkpoint.config):
             yield Obstacle(f"it does not support {checkpoint.name} ({feature})", USE_TORCH)
+    if Split.of(job).cards > 1:
+        yield from _split_obstacles(Split.of(job), job.checkpoints[0])
+
+
+def _split_obstacles(split: Split, target: Checkpoint) -> Iterator[Obstacle]:
+    if unsupported(target.config):
+        return
+    if chosen_kernels() == "upstream":
+        yield Obstacle("upstream's kernels run on one GPU", "Unset FLEXSPEC_KERNELS.", False)
+    for reason, fix in split.misfits(shape_of(target.config)):
+        yield Obstacle(f"{target.name} cannot be split, because {reason}", fix, False)

@@ -55,7 +55,7 @@ from flexspec.backends.flexflow import engine
 run()
 def fail(*_):
     raise RuntimeError("an illegal memory access was encountered")
-engine._engine.native.forward = fail
+engine._engine.path.native.forward = fail
 run()
 run()
 """

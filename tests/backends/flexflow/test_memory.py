@@ -8,8 +8,9 @@ import pytest
 from flexspec import OutOfMemoryError, errors
 from flexspec.backends import Job
 from flexspec.backends.flexflow.families import shape_of
-from flexspec.backends.flexflow.layout import TunedLayout, UpstreamLayout
 from flexspec.backends.flexflow.memory import plan
+from flexspec.backends.flexflow.tuned_layout import TunedLayout
+from flexspec.backends.flexflow.upstream_layout import UpstreamLayout
 from flexspec.backends.seam import Extension
 from flexspec.system import memory
 from flexspec.system.memory import MIB, OUTSIDE_MIB

@@ -1,0 +1,35 @@
+"""The allocations of FlexFlow's operators."""
+
+from ...errors import BackendError
+from ...system.memory import MIB
+from .layout import MAX_SLOTS, Layout
+from .shape import Shape
+from .split import Shard
+
+
+class UpstreamLayout(Layout):
+    """Legion's pool is fixed at the start, and running out of it aborts."""
+
+    # FlexFlow's workspace and batch metadata, and alignment.
+    FIXED_BYTES = 16 * MIB
+
+    @property
+    def most_slots(self) -> int:
+        """The kernels index a layer's KV cache with 32 bits."""
+        slots = (2**31 - 1) // (self.cells * max(shape.attention_width for shape in self.shapes))
+        if not slots:
+            raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
+        return min(slots, MAX_SLOTS)
+
+    def as_held(self, shape: Shape) -> Shape:
+        return shape.with_kv_repeated()
+
+    def _scratch_bytes(self, shard: Shard) -> int:
+        shape = shard.shape
+        hidden, width, item_bytes = shape.hidden, shape.attention_width, self._item_bytes
+        # Each layer owns copies of QKV and of the attention's output, a buffer for each norm, and
+        # rotary scratch in complex64. OPT takes a little less.
+        layer_scratch = (4 * width + 2 * hidden + 8) * item_bytes + 8 * width
+        # Layers take turns with the activations.
+        activations = (7 * hidden + 4 * width + 3 * shape.intermediate + shape.vocab) * item_bytes
+        return self.rows * (shape.layers * layer_scratch + activations)

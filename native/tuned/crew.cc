@@ -1,0 +1,95 @@
+#include "crew.h"
+
+#include <chrono>
+#include <stdexcept>
+#include <thread>
+
+namespace flexspec::tuned {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Ranks mostly arrive within microseconds of each other, which is less than it takes to wake one.
+constexpr auto kSpin = 200us;
+// A rescue pulls things from under a rank, so the ranks first get time to stop by themselves.
+constexpr auto kGrace = 2s;
+
+}  // namespace
+
+Crew::Crew(int size, std::function<void()> rescue) : size_(size), rescue_(std::move(rescue)) {
+  for (int rank = 1; rank < size; rank++) std::thread([this, rank] { serve(rank); }).detach();
+}
+
+void Crew::run(Work const& work) {
+  if (!is_broken_) {
+    work_ = &work;
+    working_ = size_;
+    runs_++;
+    announce();
+    take_part(0);
+    wait_until([this] { return working_ == 0; });
+  }
+  if (is_broken_) std::rethrow_exception(failure_);
+}
+
+bool Crew::meet(bool vote) {
+  uint64_t const number = meetings_;
+  if (!vote) has_objection_ = true;
+  if (++arrived_ == size_) {
+    arrived_ = 0;
+    was_unanimous_ = !has_objection_.exchange(false);
+    meetings_++;
+    announce();
+  }
+  wait_until([&] { return meetings_ != number || is_broken_; });
+  require_unbroken();
+  return was_unanimous_;
+}
+
+void Crew::require_unbroken() const {
+  if (is_broken_) throw std::runtime_error("another rank has failed");
+}
+
+void Crew::serve(int rank) {
+  for (uint64_t done = 0;; done++) {
+    wait_until([&] { return runs_ != done; });
+    take_part(rank);
+  }
+}
+
+void Crew::take_part(int rank) {
+  try {
+    (*work_)(rank);
+  } catch (...) {
+    if (!is_broken_.exchange(true)) {
+      failure_ = std::current_exception();
+      announce();
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, kGrace, [this] { return working_ == 1; });
+      lock.unlock();
+      rescue_();
+    }
+  }
+  working_--;
+  announce();
+}
+
+template <class Condition>
+void Crew::wait_until(Condition condition) {
+  auto const end = std::chrono::steady_clock::now() + kSpin;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() < end) {
+      std::this_thread::yield();
+    } else {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, condition);
+    }
+  }
+}
+
+void Crew::announce() {
+  std::lock_guard const lock(mutex_);  // or a thread that has just looked could miss the change
+  changed_.notify_all();
+}
+
+}  // namespace flexspec::tuned

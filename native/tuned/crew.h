@@ -1,0 +1,47 @@
+// Threads that do one piece of work together, each under its own rank.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+
+namespace flexspec::tuned {
+
+// Lives as long as the process. Its first failure is final: every later call throws it again.
+class Crew {
+ public:
+  using Work = std::function<void(int rank)>;
+
+  // `rescue` is called once after a failure, to free the ranks that are stuck outside this class.
+  Crew(int size, std::function<void()> rescue);
+
+  // The calling thread is rank 0. Returns or throws once every rank has stopped.
+  void run(Work const& work);
+
+  // These two are for the work. They throw if another rank has failed.
+  // Waits for all ranks, and says whether all of them voted yes.
+  bool meet(bool vote = true);
+  void require_unbroken() const;
+
+ private:
+  void serve(int rank);
+  void take_part(int rank);
+  template <class Condition>
+  void wait_until(Condition condition);
+  void announce();
+
+  int const size_;
+  std::function<void()> const rescue_;
+  Work const* work_ = nullptr;
+  std::exception_ptr failure_;
+  std::atomic<bool> is_broken_ = false;
+  std::atomic<uint64_t> runs_ = 0, meetings_ = 0;
+  std::atomic<int> working_ = 0, arrived_ = 0;
+  std::atomic<bool> has_objection_ = false, was_unanimous_ = true;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+}  // namespace flexspec::tuned

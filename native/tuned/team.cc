@@ -1,0 +1,116 @@
+#include "team.h"
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+namespace flexspec::tuned {
+namespace {
+
+constexpr size_t kTrialItems = 1 << 16;
+
+}  // namespace
+
+void Team::prepare() {
+  if (is_prepared_) return;
+  int const cards = settings_.tensor * settings_.pipeline;
+  for (int card = devices_.size(); card < cards; card++) {
+    CurrentCard const current(settings_.gpu + card);
+    devices_.emplace_back(settings_.gpu + card);
+  }
+  if (cards > 1 && !crew_) crew_.emplace(settings_.tensor, [this] { abort_collectives(); });
+  for (int stage = 0; settings_.tensor > 1 && stage < settings_.pipeline; stage++) {
+    if (communicators_.size() == size_t(stage * settings_.tensor)) connect(stage);
+    run(stage, [this](int card) { try_connection(card); });
+  }
+  is_prepared_ = true;
+}
+
+void Team::run(int stage, std::function<void(int card)> const& work) {
+  crew_->run([&](int rank) {
+    int const card = stage * settings_.tensor + rank, gpu = device(card).gpu();
+    auto const failure = [gpu](char const* why) {
+      return std::runtime_error("cuda:" + std::to_string(gpu) + ": " + why);
+    };
+    try {
+      CurrentCard const current(gpu);
+      work(card);
+    } catch (std::bad_alloc const&) {
+      throw failure("out of memory");
+    } catch (std::exception const& error) {
+      throw failure(error.what());
+    }
+  });
+}
+
+void Team::connect(int stage) {
+  std::vector<int> gpus;
+  for (int rank = 0; rank < settings_.tensor; rank++)
+    gpus.push_back(device(stage * settings_.tensor + rank).gpu());
+  std::vector<ncclComm_t> made(gpus.size());
+  CurrentCard const current(gpus[0]);  // NCCL goes back to the current card, or else to card 0
+  check_nccl(ncclCommInitAll(made.data(), gpus.size(), gpus.data()));
+  communicators_.insert(communicators_.end(), made.begin(), made.end());
+}
+
+// On a board whose peer-to-peer transfers are broken, NCCL starts, and then stalls or miscounts.
+void Team::try_connection(int card) {
+  Teammate const mate(*this, card, /*is_alone=*/false);
+  float* const scratch = mate.device().attention_parts();
+  std::vector<float> items(kTrialItems, 1 + card % settings_.tensor);
+  size_t const bytes = kTrialItems * sizeof(float);
+  mate.device().copy(scratch, items.data(), bytes, cudaMemcpyHostToDevice);
+  mate.add_up(scratch, kTrialItems, /*half=*/false);
+  mate.wait();
+  mate.device().copy(items.data(), scratch, bytes, cudaMemcpyDeviceToHost);
+  mate.wait();
+  float const sum = settings_.tensor * (settings_.tensor + 1) / 2;
+  if (size_t(std::count(items.begin(), items.end(), sum)) != kTrialItems)
+    throw std::runtime_error("NCCL: a sum over the cards came out wrong");
+}
+
+// An abort stops a card's collectives at once, but does not return while a graph holds one.
+void Team::abort_collectives() const {
+  for (size_t card = 0; card < communicators_.size(); card++)
+    std::thread([gpu = device(card).gpu(), communicator = communicators_[card]] {
+      try {
+        CurrentCard const current(gpu);
+        ncclCommAbort(communicator);
+      } catch (std::exception const&) {  // the card is gone, and its collectives with it
+      }
+    }).detach();
+}
+
+void Teammate::add_up(void* items, size_t count, bool half) const {
+  if (is_alone_) return;
+  check(cudaGetLastError());  // of the kernel before, which NCCL might clear
+  auto const launch = [&] {
+    check_nccl(ncclAllReduce(items, items, count, half ? ncclHalf : ncclFloat, ncclSum,
+                             team_.communicators_[card_], device().stream()));
+  };
+  if (device().is_capturing())
+    launch();  // a card whose capture has failed would not come to meet the others
+  else
+    together(launch);
+}
+
+void Teammate::wait() const {
+  if (is_alone_) return device().wait();
+  check(cudaGetLastError());
+  int const patience = team_.settings_.patience;
+  auto const end = std::chrono::steady_clock::now() + std::chrono::seconds(patience);
+  while (!device().is_idle()) {
+    team_.crew_->require_unbroken();
+    ncclResult_t trouble = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(team_.communicators_[card_], &trouble));
+    check_nccl(trouble);
+    if (std::chrono::steady_clock::now() > end)
+      throw std::runtime_error("NCCL: no answer from the other cards in " +
+                               std::to_string(patience) + " s");
+    std::this_thread::yield();
+  }
+}
+
+}  // namespace flexspec::tuned
