@@ -17,8 +17,8 @@ def examine(
 ) -> Iterator[Finding]:
     """Each finding as soon as it is known. `seconds` is the limit for one probe."""
     probe, slow_probe = Prober(seconds), Prober(_SLOW_FACTOR * seconds)
-    is_blocked = False
-    for finding in _check_install(probe, slow_probe, index):
+    is_blocked, machine = False, Machine(probe)
+    for finding in _check_install(machine, probe, slow_probe, index):
         is_blocked |= finding.status == "fail"
         yield finding
     cache = check_cache(probe, cache_folder)
@@ -27,11 +27,12 @@ def examine(
     if run and is_blocked:
         yield Finding("run", "fail", "not started", "Mend what fails above.")
     elif run:
-        yield from check_run(slow_probe)
+        yield from check_run(slow_probe, machine.has_two_served_gpus)
 
 
-def _check_install(probe: Prober, slow_probe: Prober, index: str | None) -> Iterator[Finding]:
-    machine = Machine(probe)
+def _check_install(
+    machine: Machine, probe: Prober, slow_probe: Prober, index: str | None
+) -> Iterator[Finding]:
     yield machine.check_gpu()
     yield machine.check_driver()
     yield machine.check_build()

@@ -25,6 +25,10 @@ class Machine:
         self.driver_is_broken = getattr(self._answer, "driver_is_broken", False)
         self.obstacles = list(machine_obstacles(read_build_record, self._query))
 
+    @property
+    def has_two_served_gpus(self) -> bool:
+        return not any(machine_obstacles(read_build_record, self._query, range(2)))
+
     def _query(self) -> gpus.Driver:
         if isinstance(self._answer, gpus.NoGpuError):
             raise self._answer

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ MODES: dict[str, dict[str, Any]] = {
     "sequence": {"gamma": 3},
     "tree": {"tree": [3, 2, 1]},
 }
+SPLITS = ("tensor", "pipeline")
 _FIX = (
     f"Mend any warning above, and reinstall. On the engine, try {SWITCH}=upstream. If it still "
     "fails, report it with the output of: flexspec doctor --run --json"
 )
 
 
-def check_run(probe: Prober) -> Iterator[Finding]:
+def check_run(probe: Prober, has_two_gpus: bool = False) -> Iterator[Finding]:
     try:
         # Made here, so that it is removed after an abort too.
         with tempfile.TemporaryDirectory(prefix="flexspec-doctor-") as folder:
@@ -28,6 +30,7 @@ def check_run(probe: Prober) -> Iterator[Finding]:
             findings = list(map(judge, runs))
             if runs[0]["backend"] == "flexflow":
                 findings.append(check_kernels(probe, folder))
+                findings += [_check_split(probe, folder, kind) for kind in SPLITS if has_two_gpus]
     except OSError as error:
         fix = "Point TMPDIR at a folder with 4 MiB free."
         yield Finding("run", "fail", f"cannot write the tiny model: {error}", fix)
@@ -37,16 +40,28 @@ def check_run(probe: Prober) -> Iterator[Finding]:
         yield from findings
 
 
-def decode(folder: str) -> list[dict[str, Any]]:
-    """In the child."""
+def _check_split(probe: Prober, folder: str, kind: str) -> Finding:
+    """A split that does not start blocks no run on one card, so it only warns."""
+    try:
+        runs = probe(decode, folder, kind)
+    except ProbeError as error:
+        return Finding(kind, "warn", str(error), f"Until then, do without {kind}_parallel.")
+    findings = list(map(judge, runs))
+    finding = next((each for each in findings if each.status != "ok"), findings[-1])
+    return replace(finding, name=kind, summary=f"on cuda:0 and cuda:1, {finding.summary}")
+
+
+def decode(folder: str, split: str = "") -> list[dict[str, Any]]:
+    """In the child. With one of SPLITS, the target is on two cards."""
     from ..llm import LLM
     from . import tiny_model as tiny
 
     weights = tiny.make_weights()
-    target = tiny.save(weights, Path(folder, "target"))
-    drafter = tiny.save(tiny.make_weights(tiny.DRAFTER_NOISE), Path(folder, "drafter"))
+    target = tiny.save(weights, Path(folder, f"target{split}"))
+    drafter = tiny.save(tiny.make_weights(tiny.DRAFTER_NOISE), Path(folder, f"drafter{split}"))
     expected = tiny.greedy(weights)
-    with LLM(target, drafter, max_batch=1) as llm:
+    degree = {f"{split}_parallel": 2} if split else {}
+    with LLM(target, drafter, max_batch=1, **degree) as llm:
         results = [
             llm.generate(tiny.PROMPT, mode=mode, max_new_tokens=tiny.NEW_TOKENS, **options)
             for mode, options in MODES.items()

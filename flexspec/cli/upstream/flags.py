@@ -48,7 +48,7 @@ def _groups(argv: Sequence[str]) -> list[list[str]]:
 
 def _why_unknown(program: str, name: str) -> str:
     if name == "-ll:gpu_ids":
-        return "choose the card with --device cuda:N"
+        return "choose the cards with CUDA_VISIBLE_DEVICES, or the first with --device cuda:N"
     if _LEGION_FLAG.fullmatch(name):
         return "of Legion's flags, only -ll:gpu, -ll:fsize and -ll:zsize have an effect"
     if name in _parser(SPECULATIVE)._option_string_actions:
@@ -107,7 +107,21 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--do-sample", action="store_true", help="sample instead of taking the best token")
     add("--temperature", type=float, metavar="T", help="with --do-sample (0.8)")
     add("--topp", type=float, metavar="P", help="with --do-sample (0.6)")
-    add("-ll:fsize", dest="fsize", type=_mib, metavar="MIB", help="a ceiling on GPU memory")
+    for kind, meaning in (
+        ("tensor", "GPUs that share each layer"),
+        ("pipeline", "stages of layers"),
+    ):
+        add(
+            f"-{kind}-parallelism-degree",
+            dest=kind,
+            type=_positive,
+            default=1,
+            metavar="N",
+            help=f"{meaning} (1)",
+        )
+    add("-data-parallelism-degree", type=_one_replica, metavar="1", help="must be 1")
+    add("-ll:gpu", dest="gpus", type=_positive, metavar="N", help="the degrees' product, if given")
+    add("-ll:fsize", dest="fsize", type=_mib, metavar="MIB", help="a ceiling on each GPU's memory")
     add("-ll:zsize", dest="zsize", type=_mib, metavar="MIB", help="a ceiling on offloaded weights")
     add("-offload", action="store_true", help="keep the layers that do not fit in host memory")
     for bits in (4, 8):
@@ -129,10 +143,6 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--seed", type=int, metavar="N", help="repeats a sampled output")
     add("--ignore-eos", action="store_true", help="go on past EOS")
     add("--isolate", action="store_true", help="run the models in a child process")
-
-    add = parser.add_argument_group("must be 1").add_argument
-    for flag in ("-ll:gpu", *(f"-{k}-parallelism-degree" for k in ("tensor", "pipeline", "data"))):
-        add(flag, type=_one_gpu, metavar="1")
 
     add = parser.add_argument_group("accepted, with no effect").add_argument
     for flag in ("-ll:cpu", "-ll:util", "-offload-reserve-space-size"):
@@ -162,11 +172,10 @@ def _expansion_degree(text: str) -> int:
     return int(text)
 
 
-def _one_gpu(text: str) -> int:
+def _one_replica(text: str) -> int:
     if _count(text) != 1:
         raise argparse.ArgumentTypeError(
-            f"must be 1, not {text}: flexspec uses one GPU. -offload runs a model that is larger "
-            "than the card, and --device cpu uses no card"
+            f"must be 1, not {text}, as in FlexFlow. flexspec bench shares prompts among GPUs"
         )
     return 1
 

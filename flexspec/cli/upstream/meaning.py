@@ -42,6 +42,12 @@ def report_unhonoured(flags: Namespace) -> None:
 
 def loading_options(flags: Namespace) -> dict[str, Any]:
     """All but the two that depend on the prompts, max_length and max_batch."""
+    if flags.gpus not in (None, flags.tensor * flags.pipeline):
+        raise OptionError(
+            f"-ll:gpu is {flags.gpus}, but -tensor-parallelism-degree times "
+            f"-pipeline-parallelism-degree is {flags.tensor * flags.pipeline}. Make them equal, or "
+            "leave -ll:gpu out"
+        )
     return {
         "model": flags.llm_model,
         "draft": flags.ssm_model,
@@ -54,6 +60,8 @@ def loading_options(flags: Namespace) -> dict[str, Any]:
         "isolate": flags.isolate,
         "max_gpu_memory": flags.fsize,
         "max_host_memory": flags.zsize,
+        "tensor_parallel": flags.tensor,
+        "pipeline_parallel": flags.pipeline,
     }
 
 

@@ -234,9 +234,10 @@ def test_flags_that_are_not_honoured_get_a_warning_each(command, tiny):
 @pytest.mark.parametrize(
     ("flags", "prompts", "status", "message"),
     [
-        ("-ll:gpu 4", ["Hi"], 2, "-ll:gpu: must be 1, not 4"),
-        ("-tensor-parallelism-degree 2", ["Hi"], 2, "flexspec uses one GPU"),
-        ("-pipeline-parallelism-degree 2", ["Hi"], 2, "flexspec uses one GPU"),
+        ("-ll:gpu 4", ["Hi"], 2, "-ll:gpu is 4, but -tensor-parallelism-degree times"),
+        ("-ll:gpu 1 -tensor-parallelism-degree 2", ["Hi"], 2, "-parallelism-degree is 2"),
+        ("-pipeline-parallelism-degree 0", ["Hi"], 2, "whole numbers from 1 up"),
+        ("-data-parallelism-degree 2", ["Hi"], 2, "must be 1, not 2"),
         ("--benchmarking", ["Hi"], 2, "is not supported"),
         ("-cache-folder --fusion", ["Hi"], 2, "-cache-folder: expected one argument"),
         ("-ll:fsize 8,000", ["Hi"], 2, "takes a size such as 8000"),
