@@ -27,4 +27,5 @@ def _opt(hidden, layers, heads):
 
 LLAMA_68M, LLAMA_7B = llama(768, 3072, 2, 12), llama(4096, 11008, 32, 32)
 OPT_125M, OPT_13B = _opt(768, 12, 12), _opt(5120, 40, 40)
+LLAMA_65B, OPT_30B = llama(8192, 22016, 80, 64), _opt(7168, 48, 56)
 SMALL_CARD, LARGE_CARD = 32760, 85000
