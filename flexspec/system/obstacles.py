@@ -49,7 +49,7 @@ def machine_obstacles(
     for index, gpu in zip(indices, cards, strict=True):
         if not record.serves(gpu.arch):
             built = ", ".join(f"sm_{arch}" for arch in record.archs)
-            card = f"cuda:{index}, a {gpu.name}," if len(cards) > 1 else f"this {gpu.name}"
+            card = f"cuda:{index} ({gpu.name})" if len(cards) > 1 else f"this {gpu.name}"
             reason = f"the engine was built for {built}, but {card} is sm_{gpu.arch}"
             yield Obstacle(reason, fix_for_card(gpu, driver, record, archs), False, "build")
     if driver.cuda_major < record.cuda_major:

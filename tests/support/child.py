@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from flexspec import backends
+from flexspec.backends.flexflow import tuned_path
 from flexspec.backends.flexflow.weights import Weights
 from flexspec.checkpoints import Checkpoint
 from flexspec.system import gpus, memory
@@ -28,6 +29,10 @@ def pretend_host_has_gib(count):
 
 def pretend_card_has_gib(count):
     gpus.free_bytes = lambda _: count * 2**30
+
+
+def give_up_on_cards_after(seconds):
+    tuned_path.PATIENCE_SECONDS = seconds
 
 
 def emulated_mib(counter):

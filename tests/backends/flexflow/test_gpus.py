@@ -21,7 +21,7 @@ from tests.test_llm import PROMPT, assert_speculates
 
 from .test_tuned import bushy
 
-COUNT, WIDTHS, NOISE = 16, [2, 2, 1], 0.05
+COUNT, WIDTHS, NOISE = 32, [2, 2, 1], 0.05
 SEEDED = dict(max_new_tokens=COUNT, temperature=0.9, top_k=20, seed=5)
 MODES = [dict(mode="incr"), dict(tree=WIDTHS)]
 

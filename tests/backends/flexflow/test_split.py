@@ -103,4 +103,4 @@ def test_the_plan_is_enough_for_each_card(engine_on, tmp_path, config, tensor, p
     target.extend([Extension(0, [0] * 128)])
     pools = planned(configs, [32760] * 4, tensor, pipeline, slots=3).pools_mib
     for pool, card in zip(pools, engine.process.call(counters.by_card), strict=True):
-        assert 0 <= pool - card["bytes_allocated"] / MIB <= 4
+        assert 0 <= pool - card["bytes_on_device"] / MIB <= 4
