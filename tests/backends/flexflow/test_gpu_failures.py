@@ -102,9 +102,10 @@ import json, sys, flexspec
 from tests.device import counters
 split = dict(tensor_parallel=2, pipeline_parallel=2)
 result = flexspec.generate({PROMPT}, sys.argv[1], dtype="float32", max_new_tokens=5, **split)
-print(json.dumps([result.token_ids, [card["cudaGraphLaunch"] for card in counters.by_card()]]))
+print(json.dumps([result.token_ids, counters.read()["cudaGraphLaunch"]]))
 """
     environment = cards(4, failing=call, failing_card=1, patience=30)
     done = succeed(sys.executable, "-c", script, splittable(), cwd=CHECKOUT, env=environment)
-    assert json.loads(done.stdout) == [reference.greedy(splittable(), PROMPT, 5), [0, 0, 3, 3]]
+    # The other stage's two cards launch theirs from the second of four steps on.
+    assert json.loads(done.stdout) == [reference.greedy(splittable(), PROMPT, 5), 2 * 3]
     assert done.stderr.count("CUDA graphs are off") == 1

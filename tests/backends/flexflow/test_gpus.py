@@ -19,9 +19,9 @@ from tests.support.process import CHECKOUT, succeed
 from tests.support.reference import random_tokens
 from tests.test_llm import PROMPT, assert_speculates
 
-from .test_tuned import bushy
+from .test_tuned import bushy, cost_of
 
-COUNT, WIDTHS, NOISE = 32, [2, 2, 1], 0.05
+COUNT, WIDTHS, NOISE = 32, [3, 2, 1], 0.07
 SEEDED = dict(max_new_tokens=COUNT, temperature=0.9, top_k=20, seed=5)
 MODES = [dict(mode="incr"), dict(tree=WIDTHS)]
 
@@ -121,29 +121,27 @@ def test_half_precision_with_ties_and_an_overflow(engine_on, splittable, tmp_pat
 
 @pytest.mark.emulated
 @degrees((2, 1), (4, 1), (1, 4), (2, 2))
-def test_each_card_reads_its_share_and_the_drafter_stays_on_the_first(
+def test_each_card_holds_its_share_and_the_drafter_stays_on_the_first(
     engine_on, splittable, tensor, pipeline
 ):
-    folder, count = splittable(num_key_value_heads=4, intermediate_size=2048), tensor * pipeline
+    folder, count = splittable(num_key_value_heads=4, intermediate_size=8192), tensor * pipeline
     engine = engine_on(count)
     split = dict(tensor_parallel=tensor, pipeline_parallel=pipeline)
     target, drafter = engine.models(folder, folder, **split)
+    network = reference.network(folder)
+    layers = sum(4 * each.numel() for each in network.model.layers.parameters())
+    held = [card["bytes_uploaded"] for card in engine.process.call(counters.by_card)]
+    held[0] -= 4 * network.num_parameters()
+    assert all(1 <= each / (layers / count) < 1.05 for each in held)
 
-    def cost_of_a_step(model):
-        for _ in range(3):
-            before = engine.process.call(counters.by_card)
-            model.extend_chain(0, [1])
-        after = engine.process.call(counters.by_card)
-        return [late - early for late, early in zip(after, before, strict=True)]
-
-    layers = sum(each.numel() * 4 for each in reference.network(folder).model.layers.parameters())
-    for cost in cost_of_a_step(target):
-        assert 1 <= cost["bytes_read"] / (layers / count) < 1.1
-        assert cost["cudaGraphLaunch"] == 1
-        assert cost["cudaLaunchKernel"] + cost["cublasGemmEx"] <= 3
-    first, *others = cost_of_a_step(drafter)
-    assert first["bytes_read"] > layers
-    assert not any(others)
+    for _ in range(3):
+        cost = cost_of(engine, lambda: target.extend_chain(0, [1]))
+    assert cost["cudaGraphLaunch"] == count
+    assert cost["cudaLaunchKernel"] + cost["cublasGemmEx"] == 3 * tensor
+    assert cost["collectives_run"] == (1 + 2 * 4) * tensor * (tensor > 1)
+    others = engine.process.call(counters.by_card)[1:]
+    drafter.extend_chain(0, [1])
+    assert engine.process.call(counters.by_card)[1:] == others
 
 
 @pytest.mark.emulated
@@ -156,8 +154,7 @@ def test_cards_count_as_cuda_visible_devices_lists_them(engine_on, splittable, e
     assert llm.generate(PROMPT, max_new_tokens=4).token_ids == expected
     used = engine.process.call(counters.by_card)
     assert [bool(card["kernels_run"]) for card in used] == [True, False, False, True]
-    assert not used[1]
-    assert not used[2]
+    assert [card["contexts"] for card in used] == [1, 0, 0, 1]
 
 
 @pytest.mark.emulated

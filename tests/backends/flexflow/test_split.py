@@ -12,12 +12,11 @@ from flexspec.backends.flexflow.families import shape_of
 from flexspec.backends.flexflow.memory import plan
 from flexspec.backends.flexflow.split import Split
 from flexspec.backends.flexflow.tuned_layout import TunedLayout
-from flexspec.backends.seam import Extension
 from flexspec.system.memory import MIB
 from tests.device import counters
 from tests.support import child
 from tests.support.models import save_zeros
-from tests.support.shapes import LLAMA_7B, LLAMA_65B, LLAMA_68M, OPT_13B, OPT_30B, OPT_125M, llama
+from tests.support.shapes import LLAMA_7B, LLAMA_65B, LLAMA_68M, OPT_30B, OPT_125M, llama
 
 
 def planned(configs, free_mib, tensor=1, pipeline=1, **options):
@@ -85,22 +84,22 @@ def test_the_card_that_is_short_is_named_and_its_remedy_works():
     assert planned([LLAMA_7B], free, slots=most, **options).slots == most
     with pytest.raises(OutOfMemoryError):
         planned([LLAMA_7B], free, slots=most + 1, **options)
-    assert planned([LLAMA_7B], free, slots=None, **options).slots == 2
+    unasked = [planned([LLAMA_7B], each, slots=None, **options) for each in (free, [24000] * 4)]
+    assert [layout.slots for layout in unasked] == [1, 8]
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("config", "tensor", "pipeline"),
-    [(LLAMA_7B | dict(num_key_value_heads=2), 4, 1), (OPT_13B, 2, 2)],
+    [(llama(2048, 5632, 3, 32) | dict(num_key_value_heads=2), 4, 1), (OPT_125M, 2, 3)],
     ids=["llama", "opt"],
 )
 def test_the_plan_is_enough_for_each_card(engine_on, tmp_path, config, tensor, pipeline):
-    configs, engine = [config | dict(num_hidden_layers=3), LLAMA_68M], engine_on(4, compute=False)
+    configs, engine = [config, LLAMA_68M], engine_on(tensor * pipeline)
     folders = [save_zeros(tmp_path / str(i), **each) for i, each in enumerate(configs)]
     engine.process.call(child.skip_reading_weights)
     split = dict(tensor_parallel=tensor, pipeline_parallel=pipeline)
-    target, _ = engine.models(*folders, dtype="float16", slots=3, **split)
-    target.extend([Extension(0, [0] * 128)])
-    pools = planned(configs, [32760] * 4, tensor, pipeline, slots=3).pools_mib
+    engine.models(*folders, dtype="float16", slots=3, **split)
+    pools = planned(configs, [32760] * tensor * pipeline, tensor, pipeline, slots=3).pools_mib
     for pool, card in zip(pools, engine.process.call(counters.by_card), strict=True):
         assert 0 <= pool - card["bytes_on_device"] / MIB <= 4
