@@ -1,7 +1,4 @@
-import functools
-import os
 import signal
-import sys
 from dataclasses import dataclass
 
 import pytest
@@ -11,12 +8,13 @@ from flexspec import LLM
 from flexspec.system.build_record import read_build_record
 
 from .device.install import Card, environment
+from .gpu import cards as real_cards
 from .support import child
 from .support.chat import save_chatty
 from .support.dflash import save_trained_pair
 from .support.installation import install_from_git
 from .support.models import save_model
-from .support.process import CHECKOUT, Process, ThisProcess, succeed
+from .support.process import Process, ThisProcess
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,7 +23,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the engine tests on the real GPU")
+    parser.addoption("--gpu", action="store_true", help="run the engine tests on the real GPUs")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        real_cards.names()  # stops here if there are none
 
 
 def pytest_report_header():
@@ -38,26 +41,12 @@ def pytest_collection_modifyitems(config, items):
         if "engine_arch" in item.fixturenames:
             item.add_marker("engine")
     if config.getoption("gpu"):
-        deselect_those_short_of_cards(config, items)
+        real_cards.deselect_those_that_need_more(config, items)
 
 
-def cards_needed(item):
-    return max((marker.args[0] for marker in item.iter_markers("gpus")), default=1)
-
-
-def deselect_those_short_of_cards(config, items):
-    present = len(real_cards())
-    config.hook.pytest_deselected(items=[item for item in items if cards_needed(item) > present])
-    items[:] = [item for item in items if cards_needed(item) <= present]
-
-
-@functools.cache
-def real_cards():
-    """What CUDA_VISIBLE_DEVICES calls each. Asked in a child, so that this process has no CUDA."""
-    script = "from flexspec.system import gpus; print(len(gpus.query_cuda().gpus))"
-    count = int(succeed(sys.executable, "-c", script, cwd=CHECKOUT).stdout)
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[:count] if chosen else list(map(str, range(count)))
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("gpu"):
+        terminalreporter.line(f"real cards: {len(real_cards.names())}; no test of more has run")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -78,7 +67,9 @@ def engine_arch():
 
 @pytest.fixture(scope="session")
 def engine_environment(request, engine_arch):
-    return dict(os.environ) if request.config.getoption("gpu") else environment(Card(engine_arch))
+    if request.config.getoption("gpu"):
+        return real_cards.environment(1)
+    return environment(Card(engine_arch))
 
 
 @pytest.fixture
@@ -91,9 +82,9 @@ def cards(request, engine_arch):
     def get(count, **card_settings):
         if not request.node.get_closest_marker("emulated"):
             assert not card_settings, "only emulated cards have settings: mark the test `emulated`"
-            assert count <= cards_needed(request.node), f"mark the test `gpus({count})`"
+            assert count <= real_cards.needed_by(request.node), f"mark the test `gpus({count})`"
             if request.config.getoption("gpu"):
-                return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(real_cards()[:count])}
+                return real_cards.environment(count)
         emulated = environment(Card(**{"arch": engine_arch, "gpus": count} | card_settings))
         emulated.pop("CUDA_VISIBLE_DEVICES", None)
         return emulated

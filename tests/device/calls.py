@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_float, c_size_t, c_void_p
 
-UPLOAD, DOWNLOAD, WITHIN = 1, 2, 3
+DOWNLOAD = 2
 HALF, FLOAT = 6, 7
 NOT_READY, LAUNCH_FAILURE = 600, 719
 THREAD_LOCAL = 1

@@ -19,6 +19,7 @@ DRIVER_SOURCES = [
     "graphs.cc",
     "kernels.cc",
     "memory.cc",
+    "realm.cc",
     "runtime.cc",
     "streams.cc",
 ]
@@ -58,8 +59,8 @@ class Card:
     """Seconds that a rank waits for the others before the process aborts."""
 
     def __post_init__(self):
-        if self.gpus < 1:
-            raise ValueError("gpus must be positive")
+        if not 1 <= self.gpus <= 64:
+            raise ValueError("gpus must be from 1 to 64")
         for name in ("arch", "memory"):
             if len(self.each(name)) != self.gpus:
                 raise ValueError(f"{name} needs one value, or one for each of {self.gpus} cards")

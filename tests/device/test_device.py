@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.process import CHECKOUT, run, succeed
 
+from .probe import source_of
 from .ptx import UnsupportedError, parse_kernel
 from .tools import build_library
-from .translate import translate
 
 pytestmark = pytest.mark.emulated
 
@@ -27,24 +27,6 @@ extern "C" [[gnu::visibility("default")]] void launch() {
   for (uint32_t word : words) std::printf("%u ", word);
 }
 """
-
-
-def source_of(body):
-    return translate(
-        parse_kernel(
-            f""".entry probe(.param .u64 probe_param_0) {{
-                .shared .align 4 .b8 tile[256];
-                ld.param.u64 %rd1, [probe_param_0];
-                mov.u32 %r1, %tid.x;
-                mad.wide.u32 %rd2, %r1, 4, %rd1;
-                mov.u32 %r2, tile;
-                mad.lo.u32 %r3, %r1, 4, %r2;
-                {body}
-                ret;
-            }}""",
-            "probe",
-        )
-    )
 
 
 def execute(tmp_path, body):

@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.process import Process
-
 from . import counters
 from .calls import (
     BYTES,
@@ -20,7 +18,6 @@ from .calls import (
     connected,
     cuda,
     floats,
-    forked,
     nccl,
     new,
     on_threads,
@@ -30,13 +27,6 @@ from .install import Card, environment
 pytestmark = pytest.mark.emulated
 
 SYSTEM_ERROR, BAD_USAGE = 2, 5
-
-
-@pytest.fixture(scope="module")
-def run():
-    process = Process(environment(Card(gpus=4)))
-    yield lambda *arguments, **variables: process.call(forked, *arguments, **variables)
-    process.close()
 
 
 def replay_on_threads():
@@ -53,8 +43,8 @@ def replay_on_threads():
     return ends, [(each["collectives_run"], each["bytes_reduced"]) for each in counters.by_card()]
 
 
-def test_threads_replay_graphs_of_collectives_together(run):
-    assert run(replay_on_threads) == ([(0, 0)] * 4, [(100, 1600)] * 4)
+def test_threads_replay_graphs_of_collectives_together(on_cards):
+    assert on_cards(replay_on_threads) == ([(0, 0)] * 4, [(100, 1600)] * 4)
 
 
 def sum_halves():
@@ -70,9 +60,9 @@ def sum_halves():
     return before, [np.frombuffer(floats(each), np.float16)[:ITEMS].tolist() for each in sums]
 
 
-def test_halves_are_rounded_at_each_hop_and_alike_on_every_rank(run):
+def test_halves_are_rounded_at_each_hop_and_alike_on_every_rank(on_cards):
     # Above 2048 a float16 is even, so a 1 counts only if it has met another first.
-    assert run(sum_halves) == (0, [[2052, 2052, 2048, 2048]] * 4)
+    assert on_cards(sum_halves) == (0, [[2052, 2052, 2048, 2048]] * 4)
 
 
 class UniqueId(ctypes.Structure):
@@ -91,11 +81,11 @@ def start_by_rank(devices, size):
     return on_threads(work, range(len(devices)))
 
 
-def test_ranks_can_start_one_by_one(run):
-    assert run(start_by_rank, [3, 1], 2) == [[6] * ITEMS] * 2
-    assert run(start_by_rank, [1, 1], 2) == [BAD_USAGE] * 2
-    assert "a rank never arrives" in run(start_by_rank, [0], 2, EMULATED_PATIENCE="0")
-    assert run(start_by_rank, [3, 1], 2, EMULATED_WRONG_SUMS="1") == [[2, 2, 4, 4]] * 2
+def test_ranks_can_start_one_by_one(on_cards):
+    assert on_cards(start_by_rank, [3, 1], 2) == [[6] * ITEMS] * 2
+    assert on_cards(start_by_rank, [1, 1], 2) == [BAD_USAGE] * 2
+    assert "a rank never arrives" in on_cards(start_by_rank, [0], 2, EMULATED_PATIENCE="0")
+    assert on_cards(start_by_rank, [3, 1], 2, EMULATED_WRONG_SUMS="1") == [[2, 2, 4, 4]] * 2
 
 
 def arrive_late():
@@ -114,8 +104,8 @@ def arrive_late():
     return look(), second.reduce(), look()
 
 
-def test_work_behind_a_collective_or_its_event_waits_for_the_last_rank(run):
-    assert run(arrive_late) == ([(NOT_READY, 1), (NOT_READY, 3)], 0, [(0, 9), (0, 9)])
+def test_work_behind_a_collective_or_its_event_waits_for_the_last_rank(on_cards):
+    assert on_cards(arrive_late) == ([(NOT_READY, 1), (NOT_READY, 3)], 0, [(0, 9), (0, 9)])
 
 
 def misbehave(how):
@@ -159,8 +149,8 @@ def misbehave(how):
         ("kept graph", "would hang: a graph that uses the communicator is never destroyed"),
     ],
 )
-def test_misuse_aborts_and_never_hangs(run, how, message):
-    assert message in run(misbehave, how, EMULATED_PATIENCE="0")
+def test_misuse_aborts_and_never_hangs(on_cards, how, message):
+    assert message in on_cards(misbehave, how, EMULATED_PATIENCE="0")
 
 
 def with_fault(fault):
@@ -192,9 +182,11 @@ def with_fault(fault):
         ("from the start", 0, [NOT_READY] * 3, 1),
     ],
 )
-def test_each_peer_of_a_faulty_card_waits_until_its_own_abort(run, fault, launch, states, value):
+def test_each_peer_of_a_faulty_card_waits_until_its_own_abort(
+    on_cards, fault, launch, states, value
+):
     stalling = "1" if fault == "from the start" else ""
-    outcome = run(with_fault, fault, EMULATED_PATIENCE="0", EMULATED_STALLING=stalling)
+    outcome = on_cards(with_fault, fault, EMULATED_PATIENCE="0", EMULATED_STALLING=stalling)
     assert outcome == (launch, states, value)
 
 
@@ -206,11 +198,15 @@ def which_capture():
     return [bool(rank.graph(rank.reduce, rank.square)) for rank in connected(3)]
 
 
-def test_calls_can_be_made_to_fail_on_one_card(run):
-    assert run(start_two, EMULATED_FAIL="ncclCommInitAll") == SYSTEM_ERROR
-    assert run(start_two, EMULATED_FAIL="ncclCommInitAll", EMULATED_FAIL_ON="2") == 0
+def test_calls_can_be_made_to_fail_on_one_card(on_cards):
+    assert on_cards(start_two, EMULATED_FAIL="ncclCommInitAll") == SYSTEM_ERROR
+    assert on_cards(start_two, EMULATED_FAIL="ncclCommInitAll", EMULATED_FAIL_ON="2") == 0
     for call in ("ncclAllReduce", "cublasGemmEx", "cudaStreamEndCapture"):
-        assert run(which_capture, EMULATED_FAIL=call, EMULATED_FAIL_ON="1") == [True, False, True]
+        assert on_cards(which_capture, EMULATED_FAIL=call, EMULATED_FAIL_ON="1") == [
+            True,
+            False,
+            True,
+        ]
 
 
 def loaded_before_and_after():
@@ -221,12 +217,12 @@ def loaded_before_and_after():
     return is_loaded(), start_two(), is_loaded()
 
 
-def test_it_is_a_library_of_its_own_that_a_machine_may_lack(run):
+def test_it_is_a_library_of_its_own_that_a_machine_may_lack(on_cards):
     def offered(card):
         variables = environment(card)
         first_two = variables["LD_LIBRARY_PATH"].split(":")[:2]
         on_path = any(Path(folder, "libnccl.so.2").exists() for folder in first_two)
         return on_path, Path(variables["FLEXSPEC_NCCL"]).exists()
 
-    assert run(loaded_before_and_after) == (False, 0, True)
+    assert on_cards(loaded_before_and_after) == (False, 0, True)
     assert (offered(Card()), offered(Card(nccl=False))) == ((True, True), (False, False))

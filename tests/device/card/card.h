@@ -17,6 +17,7 @@ enum Error {
   kNoPeerAccess = 217,
   kIllegalState = 401,
   kNotReady = 600,
+  kPeerAccessIsOn = 704,
   kLaunchFailure = 719,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
@@ -38,7 +39,11 @@ struct Card {
   std::atomic<bool> had_context, lost;
   std::atomic<bool> stalled;  // it joins no collective, and reports nothing
   std::atomic<int64_t> calls_left = -1, collectives_left = -1;  // until it is lost
+  std::atomic<uint64_t> peers;  // a bit for each card that it has enabled access to
 
+  bool maps(Card const* owner) const {
+    return !owner || owner == this || peers >> owner->index & 1;
+  }
   std::string name() const { return "card " + std::to_string(index); }
   // Counts one of those down, and gives the error of a lost card.
   int spend(std::atomic<int64_t>& left) {
@@ -50,8 +55,7 @@ struct Card {
 
 std::vector<Card>& cards();
 EXPORTED Card* visible_card(int ordinal);  // null if there is none
-EXPORTED int ordinal_of(Card const& card);
-Card* current_context();        // null if the thread has none
+Card* current_context();                   // null if the thread has none
 EXPORTED Card& current_card();  // as in the runtime, which then takes the first visible card
 void require_current(char const* call, char const* what, Card const& owner);
 

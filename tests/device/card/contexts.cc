@@ -54,6 +54,16 @@ void set_current(Card* card) {
   stack[depth - 1] = card;
 }
 
+int ordinal_of(Card const& card) {
+  return std::ranges::find(visible().list, &card) - visible().list.begin();
+}
+
+int enable_peer_access(Card& card, Card const& peer) {
+  if (!cards_are_peers()) return kNoPeerAccess;
+  if (card.maps(&peer)) return kPeerAccessIsOn;
+  return card.peers |= uint64_t(1) << peer.index, 0;
+}
+
 }  // namespace
 
 std::vector<Card>& cards() {
@@ -68,10 +78,6 @@ std::vector<Card>& cards() {
 
 Card* visible_card(int ordinal) {
   return size_t(ordinal) < visible().list.size() ? visible().list[ordinal] : nullptr;
-}
-
-int ordinal_of(Card const& card) {
-  return std::ranges::find(visible().list, &card) - visible().list.begin();
 }
 
 Card* current_context() { return depth ? stack[depth - 1] : nullptr; }
@@ -136,7 +142,7 @@ API cuDeviceCanAccessPeer(int* can, int device, int peer) {
 API cuCtxEnablePeerAccess(Card* peer, unsigned) {
   DRIVER_CALL;
   if (!peer || peer == &card) return kInvalidContext;
-  return cards_are_peers() ? 0 : kNoPeerAccess;
+  return enable_peer_access(card, *peer);
 }
 API cudaDeviceCanAccessPeer(int* can, int device, int peer) {
   return report(cuDeviceCanAccessPeer(can, device, peer));
@@ -144,5 +150,5 @@ API cudaDeviceCanAccessPeer(int* can, int device, int peer) {
 API cudaDeviceEnablePeerAccess(int peer, unsigned) {
   RUNTIME_CALL;
   if (!visible_card(peer) || visible_card(peer) == &card) return report(kInvalidDevice);
-  return report(cards_are_peers() ? 0 : kNoPeerAccess);
+  return report(enable_peer_access(card, *visible_card(peer)));
 }

@@ -1,24 +1,9 @@
 // Copies and fills.
-#include "streams.h"
+#include "transfers.h"
 
 namespace {
 
-enum Direction { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kInferred };
 enum MemoryType { kUnified = 4 };
-
-struct Shape {
-  size_t width, height = 1, depth = 1;
-  size_t bytes() const { return width * height * depth; }
-};
-
-struct Side {
-  void const* address;
-  size_t pitch, plane_pitch;
-  char* row(size_t y, size_t z) const { return (char*)address + y * pitch + z * plane_pitch; }
-  size_t span(Shape shape) const {
-    return shape.bytes() ? row(shape.height - 1, shape.depth - 1) - row(0, 0) + shape.width : 0;
-  }
-};
 
 // CUDA_MEMCPY2D and CUDA_MEMCPY3D.
 struct Copy2D {
@@ -47,7 +32,17 @@ Direction infer(void const* to, void const* from) {
   return owner(to) ? kHostToDevice : kHostToHost;
 }
 
-// A copy may be on any card's stream, and between any two cards.
+template <class T>
+std::string bytes_of(T value) {
+  return {reinterpret_cast<char*>(&value), sizeof value};
+}
+
+void require_plain(char const* call, MemoryType type, size_t offsets) {
+  if (type != kUnified || offsets) fail(call, "implemented only for unified addresses at offset 0");
+}
+
+}  // namespace
+
 int copy(char const* call, Side to, Side from, Shape shape, Direction direction, void* handle) {
   if (shape.height > 1 && std::min(to.pitch, from.pitch) < shape.width)
     return report(kInvalidPitch);
@@ -84,10 +79,8 @@ int copy(char const* call, Side to, Side from, Shape shape, Direction direction,
   return submit(call, stream, std::move(work));
 }
 
-template <class T>
-int fill(char const* call, Side to, T value, size_t width, size_t height, void* handle) {
+int fill(char const* call, Side to, Shape shape, std::string item, void* handle) {
   Stream& stream = current_cards_stream(call, handle);
-  Shape const shape{width * sizeof(T), height};
   auto check = [=, &card = card_of(stream)] {
     require_reachable(call, card, to.address, to.span(shape));
   };
@@ -96,16 +89,16 @@ int fill(char const* call, Side to, T value, size_t width, size_t height, void* 
   if (card_computes())
     work.run = [=] {
       check();
-      for (size_t y = 0; y < height; y++) std::fill_n((T*)to.row(y, 0), width, value);
+      for (size_t y = 0; y < shape.height; y++) {
+        char* const row = to.row(y, 0);
+        if (item.size() == 1)
+          std::memset(row, item[0], shape.width);
+        else
+          for (size_t x = 0; x < shape.width; x += item.size()) item.copy(row + x, item.size());
+      }
     };
   return submit(call, stream, std::move(work));
 }
-
-void require_plain(char const* call, MemoryType type, size_t offsets) {
-  if (type != kUnified || offsets) fail(call, "implemented only for unified addresses at offset 0");
-}
-
-}  // namespace
 
 API cudaMemcpyAsync(void* to, void const* from, size_t bytes, Direction direction, void* stream) {
   RUNTIME_CALL;
@@ -127,7 +120,7 @@ API cudaMemcpyPeerAsync(void* to, int to_device, void const* from, int from_devi
 }
 API cudaMemsetAsync(void* to, int value, size_t bytes, void* stream) {
   RUNTIME_CALL;
-  return fill<uint8_t>(__func__, {to}, value, bytes, 1, stream);
+  return fill(__func__, {to}, {bytes}, bytes_of<uint8_t>(value), stream);
 }
 UNIMPLEMENTED(cudaMemcpy)  // linked for upstream's debugging
 
@@ -152,12 +145,12 @@ API cuMemcpy3DAsync_v2(Copy3D const* what, void* stream) {
 }
 API cuMemsetD8Async(void* to, uint8_t value, size_t count, void* stream) {
   DRIVER_CALL;
-  return fill(__func__, {to}, value, count, 1, stream);
+  return fill(__func__, {to}, {count}, bytes_of(value), stream);
 }
-#define FILL_2D(name, Item)                                                                 \
-  API name(void* to, size_t pitch, Item value, size_t width, size_t height, void* stream) { \
-    DRIVER_CALL;                                                                            \
-    return fill(__func__, {to, pitch}, value, width, height, stream);                       \
+#define FILL_2D(name, Item)                                                                      \
+  API name(void* to, size_t pitch, Item value, size_t width, size_t height, void* stream) {      \
+    DRIVER_CALL;                                                                                 \
+    return fill(__func__, {to, pitch}, {width * sizeof value, height}, bytes_of(value), stream); \
   }
 FILL_2D(cuMemsetD2D8Async, uint8_t)
 FILL_2D(cuMemsetD2D16Async, uint16_t)

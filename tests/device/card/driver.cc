@@ -23,8 +23,6 @@ enum Attribute {
   kHostNuma = 134,
 };
 
-int new_handle(void** handle) { return answer(handle, std::malloc(1)); }
-
 int index_of(int device) {
   if (!visible_card(device)) fail("a device's properties", "there is no such card");
   return visible_card(device)->index;
@@ -114,14 +112,3 @@ API cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) {
 }
 SUCCEEDS(cuMemAdvise)
 SUCCEEDS(cuMemAdvise_v2)
-
-// Realm loads its copy and fill kernels at start-up. On one GPU it never launches them.
-API cuModuleLoadDataEx(void** module, uint32_t const* image) {
-  if (*image != 0xBA55ED50) fail("cuModuleLoadDataEx", "not a fat binary");
-  return new_handle(module);
-}
-API cuModuleGetFunction(void** function, void*, char const*) { return new_handle(function); }
-API cuOccupancyMaxPotentialBlockSize(int* grid, int* block) {
-  return answer(grid, 1) | answer(block, 32);
-}
-UNIMPLEMENTED(cuLaunchKernel)
