@@ -127,6 +127,7 @@ def trespass(how):
         "graph's stream": lambda: other.launch(graph),
         "event": lambda: cuda().cudaEventRecord(other.event, own.stream),
         "event's stream": lambda: cuda().cudaEventRecord(other.event, other.stream),
+        "destroyed stream": lambda: (cuda().cudaStreamDestroy(own.stream), own.square()),
         "copy": lambda: cuda().cudaMemcpyPeerAsync(own.memory, 0, other.memory, 1, BYTES, None),
     }[how]()
 
@@ -148,10 +149,11 @@ NOT_CURRENT = "belongs to card 0, but card 1 is current"
         ("graph's stream", f"the stream {NOT_CURRENT}"),
         ("event", "an event of card 0 is recorded on card 1"),
         ("event's stream", f"the stream {NOT_CURRENT}"),
+        ("destroyed stream", "invalid handle"),
         ("copy", "not on the cards that the call names"),
     ],
 )
-def test_what_belongs_to_another_card_aborts(on_cards, how, message):
+def test_what_is_not_the_current_cards_aborts(on_cards, how, message):
     assert message in on_cards(trespass, how)
 
 

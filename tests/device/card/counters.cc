@@ -28,7 +28,7 @@ std::map<std::string, uint64_t> read_counters(int only) {
   std::lock_guard lock(mutex);
   for (Card const& card : cards()) {
     if (only >= 0 && card.index != only) continue;
-    for (auto [name, field] : kTallied) values[name] += tally_of(card).*field;
+    for (auto [name, field] : kTallied) values[name] += std::atomic_ref(tally_of(card).*field);
     values["bytes_on_device"] += allocated_bytes(&card);
     values["contexts"] += card.had_context;
   }
@@ -52,8 +52,10 @@ std::atomic<uint64_t>& counter(char const* name) {
 }
 
 void count(Card const& card, Tally const& tally) {
-  std::lock_guard lock(mutex);
-  tally_of(card) += tally;
+  Tally& total = tally_of(card);
+#pragma GCC unroll 16
+  for (auto [name, field] : kTallied)
+    if (tally.*field) std::atomic_ref(total.*field) += tally.*field;
 }
 
 Paused card_paused() { return paused; }

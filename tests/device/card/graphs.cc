@@ -27,6 +27,7 @@ struct Capture {
 
 std::recursive_mutex mutex;
 auto& captures = *new std::map<Stream*, Capture>;
+std::atomic<size_t> open_captures;  // spares most launches the lock
 auto& graphs = *new Graphs;
 auto& executables = *new Graphs;
 
@@ -71,7 +72,7 @@ bool is_capturing(Stream& stream) {
 
 void forget_capture(Stream& stream) {
   std::lock_guard lock(mutex);
-  captures.erase(&stream);
+  open_captures -= captures.erase(&stream);
 }
 
 int refuse_in_capture(Stream& stream, int error) {
@@ -90,6 +91,7 @@ int check_unsafe_call() {
 int check_device_call(Card const& card) { return spoil_captures_on(card, kCaptureUnsupported); }
 
 std::optional<int> capture(char const* call, Stream& stream, Work& work) {
+  if (!open_captures) return {};
   std::lock_guard lock(mutex);
   if (is_legacy(stream))
     if (int error = spoil_captures_on(card_of(stream), kCaptureImplicit)) return error;
@@ -109,13 +111,15 @@ API cudaStreamBeginCapture(void* handle, CaptureMode mode) {
   if (is_legacy(stream) || is_told_to_fail(__func__, card.index))
     return report(kCaptureUnsupported);
   std::lock_guard lock(mutex);
-  return report(captures.emplace(&stream, Capture{mode, {card}}).second ? 0 : kIllegalState);
+  if (!captures.emplace(&stream, Capture{mode, {card}}).second) return report(kIllegalState);
+  return open_captures++, 0;
 }
 
 API cudaStreamEndCapture(void* handle, Graph const** graph) {
   Stream& stream = stream_at(__func__, handle);
   std::lock_guard lock(mutex);
   auto const ended = captures.extract(&stream);
+  open_captures = captures.size();
   *graph = nullptr;
   RUNTIME_CALL;
   if (!ended) return report(kIllegalState);

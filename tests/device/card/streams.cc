@@ -18,6 +18,7 @@ struct Stream {
   bool running = false;
   Condition awaited;
   Clock::time_point awaited_since;
+  std::atomic<bool> destroyed;
 };
 
 namespace {
@@ -33,7 +34,7 @@ auto& busy = *new std::set<Stream*>;  // those with a queue
 Stream& legacy_stream(Card const& card) {
   static auto& all = *[] {
     auto* const made = new std::deque<Stream>;
-    for (Card& each : cards()) made->push_back({each, true});
+    for (Card& each : cards()) made->emplace_back(each, true);
     return made;
   }();
   return all[card.index];
@@ -94,14 +95,17 @@ int delete_stream(void* handle) {
   forget_capture(stream);
   std::lock_guard lock(mutex);
   if (!streams.erase(&stream)) fail("destroying a stream", "invalid handle");
+  stream.destroyed = true;
   return 0;  // it stays allocated, so that its work ends and no later stream has this handle
 }
 
 Stream& stream_at(char const* call, void* handle, Card* card) {
   if (uint64_t(handle) <= 1) return legacy_stream(card ? *card : current_card());
+  thread_local Stream* recent;  // spares most launches the lock
+  if (handle == recent && !recent->destroyed) return *recent;
   std::lock_guard lock(mutex);
   if (!streams.count(static_cast<Stream*>(handle))) fail(call, "invalid handle");
-  return *static_cast<Stream*>(handle);
+  return *(recent = static_cast<Stream*>(handle));
 }
 
 Stream& current_cards_stream(char const* call, void* handle) {
