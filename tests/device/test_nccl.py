@@ -165,6 +165,8 @@ def with_fault(fault):
     }
     faults[fault]()
     launches = [rank.enter().launch(graph) for rank, graph in zip(ranks, graphs, strict=True)]
+    ranks[2].enter()  # its launch ran the others' work too
+    assert cuda().cudaGetLastError() == 0
     states, error = [rank.query() for rank in ranks], c_int(-1)
     nccl().ncclCommGetAsyncError(ranks[0].communicator, byref(error))
     nccl().ncclCommAbort(ranks[0].communicator)

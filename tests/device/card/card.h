@@ -45,10 +45,10 @@ struct Card {
     return !owner || owner == this || peers >> owner->index & 1;
   }
   std::string name() const { return "card " + std::to_string(index); }
-  // Counts one of those down, and gives the error of a lost card.
-  int spend(std::atomic<int64_t>& left) {
+  // Counts one of those down, and says whether it is lost. Another card's thread may be asking.
+  bool spend(std::atomic<int64_t>& left) {
     if (left >= 0 && left-- == 0) lost = true;
-    return status();
+    return lost;
   }
   int status() const { return lost ? report(kLaunchFailure) : 0; }
 };

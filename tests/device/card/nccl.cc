@@ -263,6 +263,7 @@ API ncclAllReduce(void const* from, void* to, size_t count, DataType type, int o
     return join(self, call);
   };
   return now_or_at_groups_end([&stream, work] {
-    return submit("ncclAllReduce", stream, work) ? refuse(kCudaError, "its launch failed") : 0;
+    return submit("ncclAllReduce", stream, Work(work)) ? refuse(kCudaError, "its launch failed")
+                                                       : 0;
   });
 }

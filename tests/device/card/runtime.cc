@@ -1,6 +1,7 @@
 // The CUDA runtime API, and the calls behind nvcc's launch syntax.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "card.h"
 
@@ -17,6 +18,11 @@ thread_local int last_error;
 
 // Filling all of a large allocation would defeat its laziness.
 constexpr size_t kPoisonedBytes = 16 << 20;
+
+int unless_lost(int status) {
+  Card const* const card = current_context();
+  return card && card->lost ? kLaunchFailure : status;
+}
 
 }  // namespace
 
@@ -89,13 +95,8 @@ int report(int status) {
   if (status) last_error = status;
   return status;
 }
-API cudaPeekAtLastError() {
-  return current_context() && current_context()->lost ? kLaunchFailure : last_error;
-}
-API cudaGetLastError() {
-  int const error = cudaPeekAtLastError();
-  return last_error = 0, error;
-}
+API cudaPeekAtLastError() { return unless_lost(last_error); }
+API cudaGetLastError() { return unless_lost(std::exchange(last_error, 0)); }
 API_RETURNING(char const*) cudaGetErrorString(int status) {
   thread_local std::string text;
   return (text = "emulated error " + std::to_string(status)).c_str();

@@ -148,7 +148,7 @@ void enqueue(Stream& stream, Work const& work) {
   advance_streams();
 }
 
-int submit(char const* call, Stream& stream, Work work) {
+int submit(char const* call, Stream& stream, Work&& work) {
   if (int error = stream.card.status()) return error;
   if (std::optional<int> const status = capture(call, stream, work)) return *status;
   count(stream.card, work.tally);

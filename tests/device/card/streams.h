@@ -39,7 +39,7 @@ Marks marks_of(Card const& card);
 bool are_reached(Marks const& marks);
 
 // These return an error code. An error also spoils the capture that caused it.
-EXPORTED int submit(char const* call, Stream& stream, Work work);
+EXPORTED int submit(char const* call, Stream& stream, Work&& work);
 int await(char const* call, Marks const& marks);
 int poll(char const* call, Marks const& marks);
 
