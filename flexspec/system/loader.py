@@ -101,7 +101,8 @@ def load_nccl() -> None:
     major = _record().cuda_major
     first = len(attempts)
     if chosen := os.environ.get("FLEXSPEC_NCCL"):
-        file = Path(chosen).absolute()
+        file = Path(chosen).expanduser().absolute()
+        file = file / _NCCL if file.is_dir() else file
         is_loaded = _load_from(file.parent, "FLEXSPEC_NCCL", [file.name])
         fix = f"Set FLEXSPEC_NCCL to the path of a {_NCCL}, or unset it."
         is_loaded = is_loaded and loaded_library(_NCCL) is not None

@@ -38,7 +38,11 @@ ncclResult_t ncclAllReduce(void const* from, void* to, size_t count, ncclDataTyp
 
 char const* ncclGetErrorString(ncclResult_t result) { FORWARD(ncclGetErrorString, result); }
 
+char const* ncclGetLastError(ncclComm_t communicator) { FORWARD(ncclGetLastError, communicator); }
+
 void flexspec::check_nccl(ncclResult_t result) {
-  if (result != ncclSuccess)
-    throw std::runtime_error(std::string("NCCL: ") + ncclGetErrorString(result));
+  if (result == ncclSuccess) return;
+  std::string const detail = ncclGetLastError(nullptr);
+  throw std::runtime_error(std::string("NCCL: ") + ncclGetErrorString(result) +
+                           (detail.empty() ? "" : ": " + detail));
 }

@@ -18,6 +18,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error)
 ncclResult_t ncclAllReduce(void const* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream);
 char const* ncclGetErrorString(ncclResult_t result);
+char const* ncclGetLastError(ncclComm_t communicator);
 
 namespace flexspec {
 

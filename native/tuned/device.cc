@@ -114,12 +114,6 @@ bool Device::is_idle() const {
   return status == cudaSuccess;
 }
 
-bool Device::is_capturing() const {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(stream_, &status));
-  return status != cudaStreamCaptureStatusNone;
-}
-
 void Device::hand_over() const { check(cudaEventRecord(handed_over_, stream_)); }
 
 // Peer access stays off, so the driver takes a way that works on every board. The rows are few.

@@ -38,7 +38,6 @@ class Device {
   // Also reports a launch that was refused.
   void wait() const;
   bool is_idle() const;
-  bool is_capturing() const;
   // The second copies what another card had written when it called the first. Neither waits.
   void hand_over() const;
   void take_over(void* to, Device const& other, void const* from, size_t bytes) const;

@@ -9,9 +9,8 @@ void GraphCache::run(Key key, std::function<void()> const& launch) {
   cudaGraphExec_t& graph = entry->second;
   if (enabled_ && !is_new && !graph) {
     check(cudaGetLastError());  // an earlier launch's error is no failure of the capture
-    Graph made = try_capture(launch);
-    enabled_ = mate_.agree(made != nullptr);
-    if (enabled_) graph = made.release();
+    graph = try_capture(launch).release();
+    enabled_ = graph != nullptr;
     if (enabled_ && mate_.is_alone()) return;
   }
   if (graph)
@@ -27,13 +26,16 @@ GraphCache::Graph GraphCache::try_capture(std::function<void()> const& launch) {
     Graph graph = capture(launch);
     if (upload_ || !mate_.is_alone()) check(cudaGraphUpload(graph.get(), stream_));
     if (mate_.is_alone()) check(cudaGraphLaunch(graph.get(), stream_));
-    return graph;
+    if (mate_.agree(true)) return graph;
+  } catch (Outvoted const&) {  // the card that failed gives the reason
   } catch (std::bad_alloc const&) {
     failure_ = "out of memory";
   } catch (std::exception const& error) {
     failure_ = error.what();
   }
   cudaGetLastError();
+  // Wherever the others are, their next meeting is this one.
+  if (!failure_.empty()) mate_.agree(false);
   return {nullptr, cudaGraphExecDestroy};
 }
 

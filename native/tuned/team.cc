@@ -86,14 +86,10 @@ void Team::abort_collectives() const {
 void Teammate::add_up(void* items, size_t count, bool half) const {
   if (is_alone_) return;
   check(cudaGetLastError());  // of the kernel before, which NCCL might clear
-  auto const launch = [&] {
+  together([&] {
     check_nccl(ncclAllReduce(items, items, count, half ? ncclHalf : ncclFloat, ncclSum,
                              team_.communicators_[card_], device().stream()));
-  };
-  if (device().is_capturing())
-    launch();  // a card whose capture has failed would not come to meet the others
-  else
-    together(launch);
+  });
 }
 
 void Teammate::wait() const {

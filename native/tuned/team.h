@@ -40,6 +40,8 @@ class Team {
   bool is_prepared_ = false;
 };
 
+struct Outvoted : std::exception {};
+
 // A card among those that share its layers, inside Team::run. Or a card that shares them with none.
 class Teammate {
  public:
@@ -53,11 +55,12 @@ class Teammate {
 
   // For what launches collectives. Between the first card's launch and the last one's, no thread
   // may load a kernel or allocate, because the driver could wait for the first card meanwhile.
+  // Throws Outvoted if another card votes no instead of coming here.
   template <class Launch>
   void together(Launch launch) const {
-    agree(true);
+    if (!agree(true)) throw Outvoted();
     launch();
-    agree(true);
+    if (!agree(true)) throw Outvoted();
   }
 
   // Replaces the items with their sums over the cards.

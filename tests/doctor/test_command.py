@@ -54,6 +54,20 @@ def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
     # Two paths that round differently, so both ran.
     assert 0 < facts["kernels"]["difference"] < TOLERANCE / 2
     assert facts["kernels"]["rounds"] >= 2
+    assert not {"tensor", "pipeline"} & facts.keys()
+
+
+@emulated
+def test_both_splits_are_tried_on_a_machine_with_two_cards(doctor, hide, engine_arch):
+    hide("torch")
+    checks, blocking = doctor(environment(Card(engine_arch, gpus=2, wrong_sums=True)), "--run")
+    assert (blocking, checks["tensor"]["status"], checks["pipeline"]["status"]) == (
+        [],
+        "warn",
+        "ok",
+    )
+    assert "a sum over the cards came out wrong" in checks["tensor"]["summary"]
+    assert checks["pipeline"]["facts"]["tau"] == checks["tree"]["facts"]["tau"] > 1
 
 
 # As a race might: in one of many like passes, and only on the tuned path.

@@ -142,6 +142,27 @@ def test_a_missing_library_names_every_place_and_the_command_that_adds_it(tmp_pa
 
 
 @pytest.mark.engine
+def test_nccl_comes_from_its_wheel_or_from_the_file_named(tmp_path):
+    script = "from flexspec.system import loader; loader.load_nccl(); print(loader.attempts[-1])"
+    # Hidden, because the copy of a CUDA torch would come first.
+    script = f"import sys; sys.modules['torch'] = None; {script}"
+    wheel, own = tmp_path / "site/nvidia/nccl/lib", tmp_path / "my own"
+    for folder, name in ((wheel, "libnccl.so.2"), (own, "libnccl.so.2"), (own, "libother.so")):
+        folder.mkdir(parents=True, exist_ok=True)
+        make_library(folder, name)
+    environment = with_path(os.environ | {"FLEXSPEC_NCCL": ""}, tmp_path / "site")
+    assert f"{wheel} (wheel): loaded" in python(script, env=environment).stdout
+
+    def naming(file):
+        return python(script, env=environment | {"FLEXSPEC_NCCL": str(file)}, check=False)
+
+    assert f"{own} (FLEXSPEC_NCCL): loaded" in naming(own / "libnccl.so.2").stdout
+    assert f"{own} (FLEXSPEC_NCCL): loaded" in naming(own).stdout
+    for file in ("libother.so", "absent.so"):
+        assert "Set FLEXSPEC_NCCL to the path of a libnccl.so.2" in naming(own / file).stderr
+
+
+@pytest.mark.engine
 def test_a_loaded_copy_that_is_too_old_is_named(tmp_path):
     soname = f"libcublas.so.{read_build_record().cuda_major}"
     (tmp_path / "versions").write_text(f"{soname} {{ global: *; }};")

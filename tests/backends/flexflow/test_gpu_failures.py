@@ -57,7 +57,7 @@ def test_only_tensor_parallelism_needs_nccl(engine_on, splittable):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (dict(failing="ncclCommInitAll"), "NCCL: "),
+        (dict(failing="ncclCommInitAll"), "NCCL: unhandled system error: told to fail"),
         (dict(stalling=1), "no answer from the other cards in 1 s"),
         (dict(wrong_sums=True), "a sum over the cards came out wrong"),
     ],
