@@ -112,15 +112,17 @@ void bind_upstream(py::module_ module) {
            "slot"_a, "committed"_a, "parents"_a, "resident"_a, "tokens"_a, "positions"_a);
 
   py::class_<Move>(module, "Move").def(py::init<int, int, int>(), "slot"_a, "source"_a, "to"_a);
+  py::class_<Spread>(module, "Spread")
+      .def(py::init<int, std::vector<int>>(), "shards"_a, "later_stages"_a);
 
   module.def(
       "start",
-      [](int gpu, int slots, int cells, int rows, int pool_mib, int offloaded_mib,
-         int staging_mib) {
-        start({gpu, slots, cells, rows, pool_mib, offloaded_mib, staging_mib});
+      [](int gpu, int cards, int slots, int cells, int rows, int pool_mib, int offloaded_mib,
+         int staging_mib, int patience) {
+        start({gpu, cards, slots, cells, rows, pool_mib, offloaded_mib, staging_mib, patience});
       },
-      "gpu"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a, "staging_mib"_a,
-      WithoutGil());
+      "gpu"_a, "cards"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a,
+      "staging_mib"_a, "patience"_a, WithoutGil());
   module.def("stop", &stop, WithoutGil());
   module.def("add_llama", &add_llama, WithoutGil());
   module.def("add_opt", &add_opt, WithoutGil());

@@ -12,19 +12,21 @@ namespace flexspec {
 
 // Shared by every model in the process.
 struct Limits {
-  int gpu;    // CUDA's index
-  int slots;  // requests with a KV cache
-  int cells;  // KV entries per slot
-  int rows;   // tokens per pass
-  int pool_mib;
+  int gpu;       // CUDA's index of the first card
+  int cards;     // with consecutive indices
+  int slots;     // requests with a KV cache
+  int cells;     // KV entries per slot
+  int rows;      // tokens per pass
+  int pool_mib;  // on each card
   // Pinned host memory for offloaded matrices, and the part of the pool that each visits in turn.
   int offloaded_mib, staging_mib;
+  int patience;  // seconds after which a pass that is stuck ends the process, or 0 for never
 };
 
 struct Shape {
   int vocab, hidden, intermediate, layers, heads, head_size;
   bool half;
-  int offloaded_layers;  // the matrices of the last ones stay in host memory
+  int offloaded_layers;  // the matrices of a stage's last ones stay in host memory
 };
 
 struct OptShape : Shape {
@@ -39,6 +41,15 @@ struct LlamaShape : Shape {
   // Llama 3's frequency scaling; a factor of 1 turns it off.
   float rope_factor, rope_low_frequency, rope_high_frequency;
   int rope_original_context;
+};
+
+// How a model lies on the cards, from the first one on. A stage takes `shards` of them, and each of
+// those has a part of every matrix in the stage's layers. Embeddings and the head stay whole.
+struct Spread {
+  int shards = 1;
+  std::vector<int> later_stages;  // the first layer of each
+
+  int stages() const { return 1 + later_stages.size(); }
 };
 
 // One slot's share of a pass. Its cache holds `committed` cells, then the nodes of a tree.
@@ -70,8 +81,9 @@ void start(Limits const& limits);
 void stop();
 
 // A model is added, given each weight once, prepared, and then run. It cannot be unloaded.
-int add_llama(LlamaShape const& shape);
-int add_opt(OptShape const& shape);
+int add_llama(LlamaShape const& shape, Spread const& spread);
+int add_opt(OptShape const& shape, Spread const& spread);
+// `data` holds each shard's part in turn, or else one part, which all of them get.
 void set_weight(int model, std::string const& layer, bool is_bias, void const* data, size_t bytes);
 void prepare(int model);
 

@@ -8,8 +8,11 @@ using namespace FlexFlow;
 // The parts that the families share.
 class Builder {
  public:
-  Builder(FFModel& model, Shape const& shape, bool has_biases)
-      : model_(model), shape_(shape), has_biases_(has_biases) {}
+  Builder(FFModel& model, Shape const& shape, Spread const& spread, bool has_biases)
+      : model_(model), shape_(shape), spread_(spread), has_biases_(has_biases) {
+    model.config.tensor_parallelism_degree = spread.shards;
+    model.config.pipeline_parallelism_degree = spread.stages();
+  }
 
   // FlexFlow fills the first input with token ids, and the second with positions.
   Tensor input() {
@@ -24,8 +27,9 @@ class Builder {
 
   // Returns the prefix of the layer's names.
   std::string begin_layer(int index) {
-    model_.set_transformer_layer_id(index);
-    is_offloaded_ = index >= shape_.layers - shape_.offloaded_layers;
+    // FlexFlow deals its layer ids out evenly, so one id a stage lets the caller choose the cuts.
+    if (index == end_of_stage()) model_.set_transformer_layer_id(++stage_);
+    is_offloaded_ = index >= end_of_stage() - shape_.offloaded_layers;
     return "layers." + std::to_string(index) + ".";
   }
 
@@ -50,20 +54,28 @@ class Builder {
 
   void head(Tensor x) {
     is_offloaded_ = has_biases_ = false;
-    dense(x, shape_.vocab, "lm_head");
+    // FlexFlow divides the width among the shards. This leaves each a whole head, so that the
+    // vocabulary may have any size and no logits travel.
+    dense(x, shape_.vocab * spread_.shards, "lm_head");
   }
 
  private:
+  int end_of_stage() const {
+    return stage_ + 1 < spread_.stages() ? spread_.later_stages[stage_] : shape_.layers;
+  }
+
   FFModel& model_;
   Shape const& shape_;
+  Spread const& spread_;
+  int stage_ = 0;
   bool has_biases_;
   bool is_offloaded_ = false;
 };
 
 }  // namespace
 
-void build(FFModel& model, LlamaShape const& shape) {
-  Builder add(model, shape, /*has_biases=*/false);
+void build(FFModel& model, LlamaShape const& shape, Spread const& spread) {
+  Builder add(model, shape, spread, /*has_biases=*/false);
   RotaryEmbeddingMeta const rope(
       true, shape.rope_theta, shape.rope_factor == 1 ? "default" : "llama3", shape.rope_factor,
       shape.rope_low_frequency, shape.rope_high_frequency, shape.rope_original_context);
@@ -93,9 +105,9 @@ void build(FFModel& model, LlamaShape const& shape) {
   add.head(add_and_norm(update, "norm"));
 }
 
-void build(FFModel& model, OptShape const& shape) {
+void build(FFModel& model, OptShape const& shape, Spread const& spread) {
   constexpr float kNormEpsilon = 1e-5;
-  Builder add(model, shape, /*has_biases=*/true);
+  Builder add(model, shape, spread, /*has_biases=*/true);
   model.set_position_offset(shape.position_offset);
 
   Tensor const tokens = add.input(), positions = add.input();

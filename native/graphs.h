@@ -7,7 +7,7 @@
 
 namespace flexspec {
 
-void build(FlexFlow::FFModel& model, LlamaShape const& shape);
-void build(FlexFlow::FFModel& model, OptShape const& shape);
+void build(FlexFlow::FFModel& model, LlamaShape const& shape, Spread const& spread);
+void build(FlexFlow::FFModel& model, OptShape const& shape, Spread const& spread);
 
 }  // namespace flexspec

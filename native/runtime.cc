@@ -42,20 +42,23 @@ void block_asynchronous_signals() {
   pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
 }
 
-std::vector<std::string> legion_flags(int gpu, int pool_mib, int offloaded_mib) {
+std::vector<std::string> legion_flags(Limits const& limits) {
+  std::string gpus = std::to_string(limits.gpu);
+  for (int card = 1; card < limits.cards; card++) gpus += "," + std::to_string(limits.gpu + card);
   std::pair<char const*, std::string> const settings[] = {
-      {"-ll:gpu", "1"},
-      {"-ll:gpu_ids", std::to_string(gpu)},
-      {"-ll:fsize", std::to_string(pool_mib)},
+      {"-ll:gpu", std::to_string(limits.cards)},
+      {"-ll:gpu_ids", gpus},
+      {"-ll:fsize", std::to_string(limits.pool_mib)},
       {"-ll:streams", "1"},
       {"-ll:cpu", "4"},  // FlexFlow insists on four; they stay idle
       {"-ll:util", "1"},
-      // Beside offloaded weights, host pools hold only the batches in flight. Legion itself copies
-      // nothing between memories.
+      // Beside offloaded weights, host pools hold only the batches in flight.
       {"-ll:csize", "64"},
-      {"-ll:zsize", std::to_string(16 + offloaded_mib)},
+      {"-ll:zsize", std::to_string(16 + limits.offloaded_mib)},
+      // Legion copies only from stage to stage. Between cards that cannot reach each other, a copy
+      // goes through a buffer of up to 16 MiB on the host.
       {"-ll:ib_fsize", "0"},
-      {"-ll:ib_zsize", "0"},
+      {"-ll:ib_zsize", limits.cards > 1 ? "32" : "0"},
       // Legion would set aside 1% of each pool for futures, which live only in system memory.
       {"-lg:eager_alloc_percentage_override", "gpu_fb_mem=0,z_copy_mem=0,system_mem=50"},
       {"-logfile", "stderr"},
@@ -121,6 +124,13 @@ class RuntimeThread {
   std::thread thread_;
 };
 
+// Second by second, so that the time for which a job is suspended does not count.
+bool ends_within(std::future<void> const& work, int seconds) {
+  while (seconds-- > 0)
+    if (work.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return true;
+  return false;
+}
+
 std::mutex state_mutex;
 // Never destroyed: a process that exits without stop_runtime must not wait for the thread.
 RuntimeThread* running = nullptr;
@@ -128,11 +138,11 @@ std::optional<std::thread::id> stopped_by;
 
 }  // namespace
 
-void start_runtime(int gpu, int pool_mib, int offloaded_mib) {
+void start_runtime(Limits const& limits) {
   std::lock_guard lock(state_mutex);
   if (running || stopped_by) throw std::logic_error("Legion starts only once in a process");
   SavedSignals restore_afterwards;
-  running = new RuntimeThread(legion_flags(gpu, pool_mib, offloaded_mib));
+  running = new RuntimeThread(legion_flags(limits));
   running->submit(std::packaged_task<void()>([] {})).get();
 }
 
@@ -144,7 +154,7 @@ void stop_runtime() {
   std::exchange(running, nullptr)->join();
 }
 
-void in_runtime(std::function<void()> const& work) {
+void in_runtime(std::function<void()> const& work, int patience) {
   std::unique_lock lock(state_mutex);
   if (stopped_by && stopped_by != std::this_thread::get_id()) {
     // The process is ending. A background thread that returned to Python now would abort it.
@@ -152,7 +162,15 @@ void in_runtime(std::function<void()> const& work) {
     for (;;) pause();
   }
   if (!running) throw std::logic_error("the engine is not running");
-  running->submit(std::packaged_task<void()>(work)).get();
+  std::future<void> done = running->submit(std::packaged_task<void()>(work));
+  if (patience && !ends_within(done, patience)) {
+    fprintf(stderr,
+            "flexspec: no answer from the cards in %d s. NCCL stalls where peer-to-peer transfers "
+            "are broken: set NCCL_P2P_DISABLE=1, or use pipeline_parallel.\n",
+            patience);
+    _exit(1);
+  }
+  done.get();
 }
 
 }  // namespace flexspec

@@ -3,12 +3,15 @@
 
 #include <functional>
 
+#include "engine.h"
+
 namespace flexspec {
 
-void start_runtime(int gpu, int pool_mib, int offloaded_mib);
+void start_runtime(Limits const& limits);
 void stop_runtime();
 
 // A Legion context is bound to one thread. Runs `work` there, waits, and rethrows what it throws.
-void in_runtime(std::function<void()> const& work);
+// Nothing can stop a Legion task, so work that outlasts `patience` seconds ends the process.
+void in_runtime(std::function<void()> const& work, int patience = 0);
 
 }  // namespace flexspec

@@ -24,7 +24,8 @@ constexpr TaskID kReadScores = CUSTOM_GPU_TASK_ID_2;
 
 struct WeightSource {
   DataType type;
-  void const* data;
+  char const* data;
+  size_t stride;
 };
 
 struct LogitsShape {
@@ -48,7 +49,8 @@ int32_t* mapped_words(size_t count) {
   if (count > capacity) {
     if (memory) check(cudaFreeHost(memory));
     capacity = 2 * count;
-    check(cudaHostAlloc(&memory, capacity * sizeof(int32_t), cudaHostAllocMapped));
+    check(cudaHostAlloc(&memory, capacity * sizeof(int32_t),
+                        cudaHostAllocMapped | cudaHostAllocPortable));
   }
   return static_cast<int32_t*>(memory);
 }
@@ -63,11 +65,23 @@ void write_weight_task(Task const* task, Regions const& regions, Context context
                                                        FID_DATA, context, runtime);
   size_t const bytes = weight.domain.get_volume() * data_type_size(source.type);
   cudaStream_t const stream = task_stream();
-  check(cudaMemcpyAsync(weight.ptr, source.data, bytes, cudaMemcpyDefault, stream));
+  char const* const part = source.data + task->index_point[0] * source.stride;
+  check(cudaMemcpyAsync(weight.ptr, part, bytes, cudaMemcpyDefault, stream));
   check(cudaStreamSynchronize(stream));
 }
 
+void upload_batch_task(Task const* task, Regions const&, Context context, Runtime* runtime) {
+  RequestManager::load_batch_config_task(task, {}, context, runtime);
+}
+
+void layers_task(Task const* task, Regions const& regions, Context context, Runtime* runtime) {
+  FusedOp::inference_task(task, regions, context, runtime);
+  // Upstream does not check its launches. They ran on this thread, so a refused one shows here.
+  check(cudaGetLastError());
+}
+
 void read_scores_task(Task const* task, Regions const& regions, Context context, Runtime* runtime) {
+  if (task->index_point[0] > 0) return;  // every shard has all the logits
   auto const [type, vocab] = *static_cast<LogitsShape const*>(task->args);
   Readback const& out = *task->futures[0].get_result<Readback const*>();
   auto const logits = helperGetGenericTensorAccessorRO(type, regions[0], task->regions[0], FID_DATA,
@@ -93,7 +107,6 @@ void read_scores_task(Task const* task, Regions const& regions, Context context,
                           static_cast<char const*>(logits.ptr) + out.rows[i] * row_bytes, row_bytes,
                           cudaMemcpyDeviceToHost, stream));
   check(cudaStreamSynchronize(stream));
-  // Upstream does not check its launches. They ran on this thread, so a refused one shows here.
   check(cudaGetLastError());
   std::copy_n(ids, picks, out.ids);
   std::copy_n(logprobs, picks, out.logprobs);
@@ -143,22 +156,34 @@ void register_tasks() {
   register_gpu_task<RequestManager::load_tokens_task>(RM_LOAD_TOKENS_TASK_ID, "load tokens");
   register_gpu_task<RequestManager::load_positions_task>(RM_LOAD_POSITION_TASK_ID,
                                                          "load positions");
-  // Upstream gives this task a concurrent barrier, which only an all-reduce between GPUs uses.
-  // Legion would create one for every pass, and Realm never frees a barrier.
-  register_gpu_task<FusedOp::inference_task>(FUSEDOP_INF_TASK_ID, "layers");
+  register_gpu_task<upload_batch_task>(RM_LOAD_BATCH_CONFIG_TASK_ID, "upload batch");
+  // Upstream gives this task a concurrent barrier, for its all-reduce. Legion would create one for
+  // every pass, and Realm never frees a barrier.
+  register_gpu_task<layers_task>(FUSEDOP_INF_TASK_ID, "layers");
   register_gpu_task<Linear::inference_task>(LINEAR_INF_TASK_ID, "head");
   register_gpu_task<read_scores_task>(kReadScores, "read scores");
 }
 
-void write_weight(ParallelTensor weight, void const* data, bool on_host) {
-  WeightSource const source{weight->data_type, data};
+void write_weight(ParallelTensor weight, void const* data, size_t stride, bool on_host) {
+  WeightSource const source{weight->data_type, static_cast<char const*>(data), stride};
   auto launcher = launcher_on(weight, WRITE_ONLY, kWriteWeight, {&source, sizeof source},
                               on_host ? MAP_TO_ZC_MEMORY : 0);
   Runtime::get_runtime()->execute_index_space(Runtime::get_context(), launcher).wait_all_results();
 }
 
+void upload_batch(FFModel const& model, ParallelTensor first_output, Future const& batch) {
+  auto launcher = launcher_on(first_output, WRITE_ONLY, RM_LOAD_BATCH_CONFIG_TASK_ID, {});
+  MachineView const& cards = first_output->machine_view;
+  for (int shard = 0; shard < cards.dim[0]; shard++)
+    launcher.argument_map.set_point(
+        DomainPoint(shard),
+        TaskArgument(&model.handlers[cards.start_device_id + shard], sizeof(FFHandler)));
+  launcher.add_future(batch);
+  Runtime::get_runtime()->execute_index_space(Runtime::get_context(), launcher);
+}
+
 FutureMap read_scores(ParallelTensor logits, Future const& request) {
-  LogitsShape const shape{logits->data_type, logits->dims[0].size};
+  LogitsShape const shape{logits->data_type, logits->dims[0].size / logits->dims[0].degree};
   auto launcher = launcher_on(logits, READ_ONLY, kReadScores, {&shape, sizeof shape});
   launcher.add_future(request);
   return Runtime::get_runtime()->execute_index_space(Runtime::get_context(), launcher);

@@ -1,4 +1,4 @@
-// The Legion tasks of a forward pass: upstream's that we use, and two of our own.
+// The Legion tasks of a forward pass: upstream's that we use, and our own.
 #pragma once
 
 #include "engine.h"
@@ -9,7 +9,13 @@ namespace flexspec {
 void register_tasks();
 
 // Copies a weight straight to where it stays. Upstream's route would pin a second copy for good.
-void write_weight(FlexFlow::ParallelTensor weight, void const* data, bool on_host);
+// The parts of its shards lie `stride` bytes apart.
+void write_weight(FlexFlow::ParallelTensor weight, void const* data, size_t stride, bool on_host);
+
+// Describes a pass to the cards of a later stage; the first stage gets that with its tokens. The
+// task claims `first_output`, so that Legion makes the stage's layers wait for it.
+void upload_batch(FlexFlow::FFModel const& model, FlexFlow::ParallelTensor first_output,
+                  Legion::Future const& batch);
 
 // `request` is a future that holds a `Readback const*`, so that the launch can be traced.
 Legion::FutureMap read_scores(FlexFlow::ParallelTensor logits, Legion::Future const& request);

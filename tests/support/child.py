@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from flexspec import backends
-from flexspec.backends.flexflow import tuned_path
+from flexspec.backends.flexflow.path import EnginePath
 from flexspec.backends.flexflow.weights import Weights
 from flexspec.checkpoints import Checkpoint
 from flexspec.system import gpus, memory
@@ -32,7 +32,7 @@ def pretend_card_has_gib(count):
 
 
 def give_up_on_cards_after(seconds):
-    tuned_path.PATIENCE_SECONDS = seconds
+    EnginePath.PATIENCE_SECONDS = seconds
 
 
 def emulated_mib(counter):

@@ -3,6 +3,8 @@
 import atexit
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
@@ -199,20 +201,27 @@ def _residents_for(job: Job, engine: Engine) -> list[Resident]:
     return chosen
 
 
+@contextmanager
+def _reporting_failure(engine: Engine, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        engine.has_failed_to_load |= isinstance(error, RuntimeError)
+        raise failure_of(name, error) from error
+
+
 def _load_model(
     engine: Engine, resident: Resident, checkpoint: Checkpoint, weights: Weights
 ) -> EngineModel:
     path, layout, name = engine.path, engine.layout, checkpoint.name
     shape = layout.as_held(weights.shape)
     if resident.number is None:
-        resident.number = path.add(shape, resident.split, resident.offloaded_layers)
+        with _reporting_failure(engine, name):
+            resident.number = path.add(shape, resident.split, resident.offloaded_layers)
     for parameter in tqdm(list(shape.parameters()), desc=f"Loading {name}", unit="tensor"):
         values = weights.read(parameter, layout.dtype)
-        try:
+        with _reporting_failure(engine, name):
             path.set_weight(resident.number, shape, resident.split, parameter, values)
-        except (MemoryError, RuntimeError) as error:
-            engine.has_failed_to_load |= isinstance(error, RuntimeError)
-            raise failure_of(name, error) from error
     handle = Handle(path.native, resident.number, layout.dtype, layout.rows)
     max_length = min(layout.max_length, _context_of(checkpoint))
     # Recorded first, as in _start: preparing twice would allocate the KV cache twice.

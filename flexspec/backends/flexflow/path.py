@@ -18,6 +18,8 @@ from .switches import Switches
 class EnginePath(ABC):
     LAYOUT: ClassVar[type[Layout]]
     MODEL: ClassVar[type[EngineModel]]
+    PATIENCE_SECONDS: ClassVar[int] = 120
+    """A pass whose cards have waited this long for each other has failed."""
 
     native: ModuleType
     layout: Layout

@@ -42,7 +42,13 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
 def _split_obstacles(split: Split, target: Checkpoint) -> Iterator[Obstacle]:
     if unsupported(target.config):
         return
-    if chosen_kernels() == "upstream":
-        yield Obstacle("upstream's kernels run on one GPU", "Unset FLEXSPEC_KERNELS.", False)
-    for reason, fix in split.misfits(shape_of(target.config)):
+    shape = shape_of(target.config)
+    misfits = list(split.misfits(shape))
+    if not misfits and chosen_kernels() == "upstream" and shape.intermediate % split.tensor:
+        reason = (
+            f"upstream's kernels need tensor_parallel={split.tensor} to divide its intermediate "
+            f"size, {shape.intermediate}"
+        )
+        misfits.append((reason, "Unset FLEXSPEC_KERNELS, or use pipeline_parallel."))
+    for reason, fix in misfits:
         yield Obstacle(f"{target.name} cannot be split, because {reason}", fix, False)

@@ -12,9 +12,6 @@ from .switches import Switches
 from .tuned_layout import TunedLayout
 from .tuned_model import TunedModel
 
-# A pass whose cards have waited this long for each other has failed.
-PATIENCE_SECONDS = 120
-
 
 class TunedPath(EnginePath):
     LAYOUT = TunedLayout
@@ -26,7 +23,7 @@ class TunedPath(EnginePath):
             gpu=gpu,
             tensor=layout.split.tensor,
             pipeline=layout.split.pipeline,
-            patience=PATIENCE_SECONDS,
+            patience=self.PATIENCE_SECONDS,
             slots=layout.slots,
             cells=layout.cells,
             rows=layout.rows,

@@ -1,5 +1,7 @@
 """The allocations of FlexFlow's operators."""
 
+from dataclasses import replace
+
 from ...errors import BackendError
 from ...system.memory import MIB
 from .layout import MAX_SLOTS, Layout
@@ -16,13 +18,25 @@ class UpstreamLayout(Layout):
     @property
     def most_slots(self) -> int:
         """The kernels index a layer's KV cache with 32 bits."""
-        slots = (2**31 - 1) // (self.cells * max(shape.attention_width for shape in self.shapes))
+        shapes = (self._shards[0].shape, *self.shapes[1:])
+        slots = (2**31 - 1) // (self.cells * max(shape.attention_width for shape in shapes))
         if not slots:
             raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
         return min(slots, MAX_SLOTS)
 
+    @property
+    def pools_mib(self) -> list[int]:
+        """Legion takes one size for all cards."""
+        return [max(super().pools_mib)] * self.split.cards
+
     def as_held(self, shape: Shape) -> Shape:
         return shape.with_kv_repeated()
+
+    @property
+    def _shards(self) -> tuple[Shard, ...]:
+        """The embedding and the head stay whole."""
+        tokens = range(self.shapes[0].vocab)
+        return tuple(replace(shard, tokens=tokens) for shard in super()._shards)
 
     def _scratch_bytes(self, shard: Shard) -> int:
         shape = shard.shape
@@ -31,5 +45,8 @@ class UpstreamLayout(Layout):
         # rotary scratch in complex64. OPT takes a little less.
         layer_scratch = (4 * width + 2 * hidden + 8) * item_bytes + 8 * width
         # Layers take turns with the activations.
-        activations = (7 * hidden + 4 * width + 3 * shape.intermediate + shape.vocab) * item_bytes
-        return self.rows * (shape.layers * layer_scratch + activations)
+        activations = 7 * hidden + 4 * width + 3 * shape.intermediate
+        received = 2 * hidden if shard.layers.start else 0
+        logits = shape.vocab if shard.has_head else 0
+        shared = (activations + received + logits) * item_bytes
+        return self.rows * (shape.layers * layer_scratch + shared)

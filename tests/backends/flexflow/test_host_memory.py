@@ -47,11 +47,13 @@ def run_requests(model, passes):
 
 
 @pytest.mark.emulated
-def test_passes_leave_the_heap_flat(start_process, engine_arch, kernels, tiny):
-    card = Card(engine_arch, compute=False)
-    process = start_process(environment(card) | NO_THREAD_CACHES | kernels)
-    folder = tiny(num_hidden_layers=1)
-    models = process.make(child.open_models, "flexflow", folder, folder)
+@pytest.mark.parametrize(("path", "degree"), [("tuned", 1), ("upstream", 1), ("upstream", 2)])
+def test_passes_leave_the_heap_flat(start_process, engine_arch, tiny, path, degree):
+    card = Card(engine_arch, compute=False, gpus=degree**2)
+    process = start_process(environment(card) | NO_THREAD_CACHES | {"FLEXSPEC_KERNELS": path})
+    folder = tiny(num_hidden_layers=degree)
+    split = dict(tensor_parallel=degree, pipeline_parallel=degree)
+    models = process.make(child.open_models, "flexflow", folder, folder, **split)
     sizes = [process.call(heap_bytes)]
     for _ in range(WINDOWS):
         for model in models:

@@ -17,6 +17,8 @@ from tests.support.process import CHECKOUT
 from tests.support.reference import random_tokens
 from wheels.source import patches
 
+UPSTREAM = {"FLEXSPEC_KERNELS": "upstream"}
+
 
 @pytest.mark.parametrize("patch", patches(), ids=lambda patch: patch.stem)
 def test_each_patch_names_a_test_that_exists(patch):
@@ -95,3 +97,19 @@ def test_the_longest_context_fits_in_shared_memory(upstream, tiny, dtype):
     first, second = logits_of(model, [1, 1], [-1, -1])
     assert np.isfinite(first).all()
     assert_close(first, second)
+
+
+@pytest.mark.gpus(2)
+def test_shards_sum_their_products_and_add_a_bias_once(engine_on, splittable):
+    folder, tokens = splittable("opt", num_hidden_layers=1, vocab_size=323), random_tokens(5)
+    [model] = engine_on(2, UPSTREAM).models(folder, tensor_parallel=2)
+    assert_close(logits_of(model, tokens), reference.logits(folder, tokens))
+
+
+@pytest.mark.gpus(8)
+def test_a_full_pass_stays_within_a_shards_buffers(engine_on, splittable):
+    # With up to four cards the overrun ends in scratch. With more it reaches the keys behind that,
+    # which the second of these passes reads.
+    folder, tokens = splittable(num_hidden_layers=1, num_attention_heads=8), random_tokens(130)
+    [model] = engine_on(8, UPSTREAM).models(folder, tensor_parallel=8)
+    assert_close(logits_of(model, tokens), reference.logits(folder, tokens))
