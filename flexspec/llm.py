@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any, Self, overload
 
 from . import backends, prompts
+from .backends.ranks import lockstep_for
 from .calls import Call
 from .checkpoints import fingerprint
 from .errors import BackendError, FlexSpecError, warn_once
@@ -39,26 +40,39 @@ class LLM:
     `max_batch`, `quantization_config`, `cache_folder`, `offload`, `isolate`, `max_gpu_memory`,
     `max_host_memory`, `graph_upload`, `quantize_draft`, `pack_weights`, `tensor_parallel` and
     `pipeline_parallel`; docs/usage.md describes them.
+
+    Under torchrun with `tensor_parallel`, every rank makes the same calls, from one thread, and
+    gets the same results.
     """
 
+    backend: str
+    max_length: int
+    max_batch: int
+
     def __init__(self, model: Any = None, draft: Any = None, **options: Any) -> None:
-        settings = parse(LoadOptions, {"model": model, "draft": draft, **options})
+        self._lease: _Lease | None = None
+        self._models: Models | None = None  # under torchrun, only rank 0 has them
+        self._ranks = lockstep_for(options.get("tensor_parallel"))
+        shared = {name: value for name, value in options.items() if name != "device"}
+        self.backend, self.max_length, self.max_batch = self._ranks.load(
+            {"the model": model, "the drafts": draft, "the options": shared},
+            lambda: self._load(parse(LoadOptions, {"model": model, "draft": draft, **options})),
+        )
+
+    def _load(self, settings: LoadOptions) -> tuple[str, int, int]:
         job = job_for(settings)
         loaded = backends.load(settings.backend, job)
-        self._lease: _Lease | None = _Lease(loaded)
-        self.backend: str = loaded.backend
-        self.max_length: int = loaded.max_length
-        self.max_batch: int = min(settings.max_batch or loaded.slots, loaded.slots)
-        if self.max_batch < (settings.max_batch or 0):
+        self._lease = _Lease(loaded)
+        max_batch = min(settings.max_batch or loaded.slots, loaded.slots)
+        if max_batch < (settings.max_batch or 0):
             warn_once(
                 f"max_batch is {settings.max_batch}, but the backend has room for "
                 f"{loaded.slots} slots. Further prompts wait their turn."
             )
         others = iter(loaded.models[1:])
         drafts = [None if name == NGRAM else next(others) for name in settings.draft]
-        self._models: Models | None = Models.arrange(
-            job.checkpoints[0], loaded, drafts, self.max_batch
-        )
+        self._models = Models.arrange(job.checkpoints[0], loaded, drafts, max_batch)
+        return loaded.backend, loaded.max_length, max_batch
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Result: ...
@@ -71,11 +85,13 @@ class LLM:
         `denoise_steps`, `max_new_tokens`, `temperature`, `top_k`, `top_p`, `seed`, `sampler`,
         `stop`, `stop_token_ids`, `ignore_eos` and `reuse_cache`; docs/usage.md describes them.
         """
-        return _collect(*self._stream(prompt, options))
+        call = {"the prompt": prompt, "the options": options}
+        return self._ranks.call(call, lambda: _collect(*self._stream(prompt, options)))
 
     def stream(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Stream:
         """As `generate`, piece by piece. The pieces of a list of prompts come interleaved."""
-        return self._stream(prompt, options)[0]
+        call = {"the prompt": prompt, "the options": options}
+        return self._ranks.stream(call, lambda: self._stream(prompt, options)[0])
 
     @overload
     def chat(self, messages: Messages, **options: Any) -> Result: ...
@@ -86,11 +102,13 @@ class LLM:
 
         Takes the options of `generate`, `thinking` and `template_options`.
         """
-        return _collect(*self._stream_chat(messages, options))
+        call = {"the messages": messages, "the options": options}
+        return self._ranks.call(call, lambda: _collect(*self._stream_chat(messages, options)))
 
     def stream_chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Stream:
         """As `chat`, piece by piece."""
-        return self._stream_chat(messages, options)[0]
+        call = {"the messages": messages, "the options": options}
+        return self._ranks.stream(call, lambda: self._stream_chat(messages, options)[0])
 
     def _stream(self, prompt: object, options: dict[str, Any]) -> tuple[Stream, bool]:
         models = self._open_models()
@@ -134,6 +152,7 @@ class LLM:
         """
         self._models = None
         self._lease = None
+        self._ranks.close()
 
     def __enter__(self) -> Self:
         return self
@@ -176,7 +195,8 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 def _is_usable(llm: LLM) -> bool:
     try:
-        llm._open_models()
+        if llm._models:
+            llm._open_models()
     except BackendError:  # its child process has died, or this process is a fork
         return False
     return True
@@ -195,7 +215,7 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
     settings = parse(LoadOptions, {"model": model, **loading})
     # Mistakes should not cost a load.
     parse(DecodeOptions, options).require_fit(settings.draft)
-    prompts.split(prompt)
+    _, several = prompts.split(prompt)
 
     global _kept
     # As text, because any two of transformers' quantisation configs of one class compare equal.
@@ -210,5 +230,5 @@ def generate(prompt: Any, model: Any = None, **options: Any) -> Result | list[Re
         if _kept is None:
             _kept = key, LLM(**vars(settings))
         # Under the lock, because another thread may close the LLM. An open stream outlasts that.
-        call = _kept[1]._stream(prompt, options)
-    return _collect(*call)
+        pieces = _kept[1].stream(prompt, **options)
+    return _collect(pieces, several)

@@ -92,4 +92,6 @@ class Loaded:
     dtype: str = ""
     """The target's."""
     device: str = ""
-    """cpu or cuda:N."""
+    """cpu or cuda:N. The first card, if there are several."""
+    cards: tuple[int, ...] = ()
+    """The GPUs that this process drives, if there are several."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-from ..errors import BackendError, OutOfMemoryError, warn_once
+from ..errors import BackendError, OptionError, OutOfMemoryError, warn_once
 from ..system import itt
 from ..system.reinstall import ADD_TORCH
-from . import flexflow, isolated
+from . import flexflow, isolated, ranks
 from .forks import inherits_cuda
 from .job import Job, Loaded
 
@@ -25,6 +25,9 @@ _has_engine = False
 
 def load(requested: str, job: Job) -> Loaded:
     """Choose the backend and load the job: here, or in a child process if asked or needed."""
+    if team := ranks.team_for(job.tensor_parallel):
+        _require_splittable(requested, job, len(team.ranks))
+        return _load_here("torch", job, team)
     try:
         # The child chooses too, because choosing opens the GPU driver.
         if job.isolate or (job.device != "cpu" and inherits_cuda()):
@@ -37,6 +40,29 @@ def load(requested: str, job: Job) -> Loaded:
         if _has_engine and "isolate=True" not in str(error):
             error.args = (f"{error} {_ENGINE_KEEPS_MEMORY}",)
         raise
+
+
+def _require_splittable(requested: str, job: Job, rank_count: int) -> None:
+    degree = job.tensor_parallel
+    if requested == "flexflow":
+        raise OptionError(
+            "the engine drives all its GPUs from one process: start it without torchrun, or use "
+            "backend 'torch'"
+        )
+    if rank_count != degree:
+        raise OptionError(
+            f"tensor_parallel is {degree}, but torchrun started {rank_count} ranks: make it "
+            "--nnodes times --nproc-per-node"
+        )
+    conflicts = {
+        "pipeline_parallel": job.pipeline_parallel > 1,
+        "isolate": job.isolate,
+        "offload": job.offload,
+        "quantization_config": job.quantization_config is not None,
+        "pack_weights": job.pack_weights,
+    }
+    if option := next((name for name, is_set in conflicts.items() if is_set), None):
+        raise OptionError(f"under torchrun, tensor_parallel does not combine with {option}")
 
 
 def _choose_and_load(requested: str, job: Job) -> Loaded:
@@ -52,7 +78,7 @@ def _engine_or_torch(requested: str, job: Job, on_engine: Callable[[Job], Loaded
     except OutOfMemoryError:
         # Programs that ask for more than upstream's kernels serve may count on a cache that grows.
         is_long = (job.max_length or 0) > flexflow.UPSTREAM_MAX_LENGTH
-        if requested != "auto" or not is_long or not _has_torch():
+        if requested != "auto" or not is_long or job.tensor_parallel > 1 or not _has_torch():
             raise
     warn_once(
         f"using the torch backend, because the engine has no room for {job.max_length} tokens"
@@ -85,9 +111,16 @@ def choose(requested: str, job: Job) -> str:
         if requested == "flexflow" or not obstacle.allows_fallback:
             raise BackendError(f"FlexFlow cannot run: {obstacle.reason}. {obstacle.fix}")
         reason = obstacle.reason
+    because = f"FlexFlow cannot run: {reason}. " if reason else ""
     if not _has_torch():
-        because = f"FlexFlow cannot run: {reason}. " if reason else ""
         raise BackendError(f"{because}The torch backend is not installed. Add it with: {ADD_TORCH}")
+    if (degree := job.tensor_parallel) > 1:
+        raise BackendError(
+            f"{because}On torch, tensor_parallel takes a process for each GPU. Run: torchrun "
+            f"--standalone --nproc-per-node {degree} -m flexspec COMMAND --tensor-parallel "
+            f"{degree} ..., or put your script in the place of -m and what follows. In one "
+            "process, use pipeline_parallel."
+        )
     if reason and job.device != "cpu":
         warn_once(f"using the torch backend, because {reason}")
     return "torch"
@@ -97,14 +130,16 @@ def _has_torch() -> bool:
     return bool(find_spec("torch") and find_spec("transformers"))
 
 
-def _load_here(backend: str, job: Job) -> Loaded:
-    loaded = flexflow.load(job) if backend == "flexflow" else _load_on_torch(job)
+def _load_here(backend: str, job: Job, team: ranks.Team | None = None) -> Loaded:
+    loaded = flexflow.load(job) if backend == "flexflow" else _load_on_torch(job, team)
+    if backend == "flexflow" and len(job.gpu_indices) > 1:
+        loaded = replace(loaded, cards=tuple(job.gpu_indices))
     if job.quantize_draft and loaded.device != "cpu":
         warn_once(f"quantize_draft works on a CPU only, and the models are on {loaded.device}")
     return replace(loaded, backend=backend)
 
 
-def _load_on_torch(job: Job) -> Loaded:
+def _load_on_torch(job: Job, team: ranks.Team | None) -> Loaded:
     itt.provide()
     try:
         from . import torch
@@ -112,4 +147,4 @@ def _load_on_torch(job: Job) -> Loaded:
         raise BackendError(
             f"torch or transformers failed to import: {error}. Reinstall them: {ADD_TORCH}"
         ) from error
-    return torch.load(job)
+    return torch.load(job, team)

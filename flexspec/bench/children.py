@@ -19,8 +19,8 @@ from .worker import Worker
 _EXIT_SECONDS = 5
 
 
-def devices(count: int, asked: str) -> list[str]:
-    """One for each worker of this machine. With no GPU, the workers share the CPU."""
+def devices(count: int, asked: str, cards: int = 1) -> list[str]:
+    """The first of each worker's `cards` on this machine. With no GPU, they share the CPU."""
     if count == 1:
         return [asked]
     if asked == "cpu":
@@ -37,12 +37,13 @@ def devices(count: int, asked: str) -> list[str]:
             raise
         warn_once(f"{error}, so the {count} workers share the CPU")
         return ["cpu"] * count
-    if found < count:
+    if found < count * cards:
+        share = "a GPU" if cards == 1 else f"{cards} GPUs"
         raise OptionError(
-            f"{count} workers need a GPU each, and there {'is' if found == 1 else 'are'} {found}: "
-            "start fewer, or use --device cpu"
+            f"{count} workers need {share} each, and there {'is' if found == 1 else 'are'} "
+            f"{found}: start fewer, or use --device cpu"
         )
-    return [f"cuda:{index}" for index in range(count)]
+    return [f"cuda:{index * cards}" for index in range(count)]
 
 
 class ChildWorker:

@@ -167,5 +167,6 @@ def _flat_settings(run: Run) -> dict[str, Any]:
     # The same prompts may lie at another path on the next machine.
     del settings["prompt_set"]
     settings["prompts"] = [(each.turns, each.token_ids, each.system) for each in run.prompts]
+    settings |= {"tensor_parallel": 1, "pipeline_parallel": 1}  # older files do not name them
     settings |= settings.pop("loading") | settings.pop("decoding")
     return settings

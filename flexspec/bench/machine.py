@@ -64,10 +64,11 @@ def digest(checkpoint: Checkpoint) -> str:
 
 
 class PeakMemory:
-    """From the moment that it is made."""
+    """From the moment that it is made. Of several cards, that of the fullest."""
 
     def __init__(self, loaded: Loaded) -> None:
-        self._gpu = _gpu_index(loaded)
+        first = _gpu_index(loaded)
+        self._cards = () if first is None else loaded.cards or (first,)
         self._torch = _torch_of(loaded)
         self._processes = [Path("/proc/self")]
         if loaded.process:  # the models may be in a child
@@ -77,17 +78,17 @@ class PeakMemory:
         for process in self._processes:
             with suppress(OSError):
                 (process / "clear_refs").write_text(_RESET_PEAK)
-        if self._torch and self._gpu is not None:
-            self._torch.cuda.reset_peak_memory_stats(self._gpu)
+        for card in self._cards if self._torch else ():
+            self._torch.cuda.reset_peak_memory_stats(card)
 
     def gpu_mib(self) -> int | None:
-        if self._gpu is None:
+        if not self._cards:
             return None
         if self._torch:
-            return whole_mib(self._torch.cuda.max_memory_allocated(self._gpu))
+            return whole_mib(max(map(self._torch.cuda.max_memory_allocated, self._cards)))
         with suppress(BackendError):  # the engine's pool never shrinks
-            free, total = gpus.free_and_total_bytes(self._gpu)
-            return whole_mib(total - free)
+            counts = map(gpus.free_and_total_bytes, self._cards)
+            return whole_mib(max(total - free for free, total in counts))
         return None
 
     def host_mib(self) -> int | None:

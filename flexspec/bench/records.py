@@ -103,7 +103,7 @@ class Hardware(Struct, frozen=True):
         return self.gpu or f"{self.cpu}{threads}, no GPU"
 
 
-class WorkerRecord(Struct):
+class WorkerRecord(Struct, omit_defaults=True):
     backend: str
     dtype: str
     device: str
@@ -113,6 +113,14 @@ class WorkerRecord(Struct):
     hardware: Hardware
     versions: dict[str, Any]
     load_seconds: float
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    """Also where torch has spread the layers unasked."""
+
+    def __str__(self) -> str:
+        degrees = {"tensor": self.tensor_parallel, "pipeline": self.pipeline_parallel}
+        parallel = "".join(f", {kind} parallel {n}" for kind, n in degrees.items() if n > 1)
+        return f"{self.backend}, {self.dtype}, on {self.hardware}{parallel}"
 
 
 class Run(Struct):

@@ -39,7 +39,7 @@ def describe(run: Run) -> list[str]:
     thinking = {None: "", True: ", thinking on", False: ", thinking off"}[settings.thinking]
     return [
         f"{settings.loading.get('model')}{f' with {drafts}' * bool(drafts)}",
-        *dict.fromkeys(f"{w.backend}, {w.dtype}, on {w.hardware}" for w in run.workers),
+        *dict.fromkeys(map(str, run.workers)),
         f"{_count(len(run.prompts), 'prompt')} of {settings.prompt_set}"
         f"{f', {settings.repeats} times' * (settings.repeats > 1)}, "
         f"chat template {'on' if settings.chat_template else 'off'}{thinking}",
@@ -187,7 +187,10 @@ def _divergence(run: Run, found: Divergence) -> str:
 
 def _totals(run: Run) -> list[str]:
     fit = target_pass_fit(run)
-    kind = "GPU" if any(worker.hardware.gpu for worker in run.workers) else "Worker"
+    is_one_card = (
+        w.hardware.gpu and w.tensor_parallel == w.pipeline_parallel == 1 for w in run.workers
+    )
+    kind = "GPU" if any(is_one_card) else "Worker"
     lines = [f"{kind} time {device_seconds(run):.1f} s, wall time {run.wall_seconds:.1f} s."]
     if fit and fit.per_token_ms is not None:
         lines.insert(0, f"A pass of the target takes {_fit(fit)} ms a token, over all methods.")

@@ -1,18 +1,15 @@
 """Workers that torchrun started. Rank 0 coordinates, through the launcher's key-value store."""
 
-import os
 import threading
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from importlib import import_module
 from itertools import count
 from typing import Any
 
+from ..backends.ranks import Launch, launchers_store, reaching_store
 from ..errors import BackendError
-from ..system import itt
 from . import encoding
 from .messages import Reply, Request
 from .worker import Worker
@@ -24,35 +21,10 @@ _POLL_SECONDS = 0.02
 _OVER = "over"
 
 
-@dataclass(frozen=True)
-class Launch:
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
-
-
-def launch() -> Launch | None:
-    """None unless torchrun started several processes."""
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    values = [os.environ.get(name, "") for name in names]
-    if not all(map(str.isdecimal, values)) or int(values[1]) < 2:
-        return None
-    return Launch(*map(int, values))
-
-
 @contextmanager
 def meeting(place: Launch) -> Iterator[Any]:
     """The store that all ranks share. When rank 0 leaves, the others do too."""
-    itt.provide()
-    distributed = import_module("torch.distributed")
-
-    try:
-        shared, _, _ = next(distributed.rendezvous("env://"))
-    except (ValueError, RuntimeError) as error:
-        raise BackendError(f"rank {place.rank} cannot reach the others: {error}") from error
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = distributed.PrefixStore(f"flexspec-bench-{attempt}", shared)
+    store = launchers_store(place, "bench")
     has_left = threading.Event()
 
     def beat() -> None:
@@ -70,6 +42,10 @@ def meeting(place: Launch) -> Iterator[Any]:
         if place.rank == 0:
             with suppress(RuntimeError):
                 store.set(_OVER, "1")
+
+
+def is_over(store: Any) -> bool:
+    return bool(store.check([_OVER]))
 
 
 class RankWorker:
@@ -100,16 +76,16 @@ def serve(store: Any, rank: int, worker: Worker) -> None:
 
 
 def _send(store: Any, key: str, message: bytes) -> None:
-    with _reaching_store():
+    with reaching_store():
         store.set(key, zlib.compress(message))  # a value is limited to 8 MiB
 
 
 def _receive(store: Any, key: str, sender: int) -> bytes | None:
     """None once the run is over. It polls, as a blocking wait would hold up the heartbeat."""
     beats, heard_at = 0, time.monotonic()
-    with _reaching_store():
+    with reaching_store():
         while not store.check([key]):
-            if store.check([_OVER]):
+            if is_over(store):
                 return None
             if (latest := store.add(f"beats/{sender}", 0)) != beats:
                 beats, heard_at = latest, time.monotonic()
@@ -119,11 +95,3 @@ def _receive(store: Any, key: str, sender: int) -> bytes | None:
         message = store.get(key)
         store.delete_key(key)
     return zlib.decompress(message)
-
-
-@contextmanager
-def _reaching_store() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise BackendError(f"the connection between the ranks is lost: {error}") from error

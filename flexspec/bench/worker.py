@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from .. import backends
+from ..backends import ranks
 from ..backends.seam import CHUNK, Extension
 from ..calls import Call
 from ..errors import FlexSpecError, ModelError, OutOfMemoryError, PromptError
@@ -56,6 +57,8 @@ class _Bench:
         started = time.perf_counter()
         self._settings = request.settings
         options = parse(LoadOptions, self._settings.loading | {"device": device})
+        if options.tensor_parallel > 1 and (place := ranks.launch()):
+            ranks.join(place, options.tensor_parallel)  # there may be several such teams
         job = job_for(options)
         self._target = job.checkpoints[0]
         self.loaded = loaded = backends.load(options.backend, job)
@@ -76,6 +79,8 @@ class _Bench:
             machine.hardware(loaded),
             machine.versions(loaded),
             round(time.perf_counter() - started, 3),
+            job.tensor_parallel,
+            max(job.pipeline_parallel, len(loaded.cards) // job.tensor_parallel),
         )
 
     def _arrange(self, variant: Variant) -> Models:

@@ -8,12 +8,14 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
+from ..backends.ranks import team_for
 from ..checkpoints import Checkpoint
 from ..errors import FlexSpecError, OptionError, PromptError
 from ..llm import LLM
 from ..options import ChatOptions, LoadOptions, parse
 from .arguments import add_decoding, add_loading, given, json_object
 from .chat_commands import HELP, MAX_NEW_TOKENS, SETTINGS, changed, options_of
+from .ranks import on_rank_0
 from .terminal import echo, figures, write
 
 _SAMPLE = [{"role": "user", "content": "Hi"}]
@@ -32,7 +34,11 @@ def add_parser(commands: Any) -> None:
     add_decoding(parser, MAX_NEW_TOKENS)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    return on_rank_0(arguments.tensor_parallel, lambda: _chat(arguments))
+
+
+def _chat(arguments: argparse.Namespace) -> None:
     loading, settings = given(arguments, LoadOptions), given(arguments, ChatOptions)
     # Mistakes should not cost a load.
     options = parse(ChatOptions, settings)
@@ -49,15 +55,18 @@ def run(arguments: argparse.Namespace) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
         write(sys.stderr, "Type /help for commands, and Ctrl-D to leave.")
+    team = team_for(models.tensor_parallel)
     while True:
         try:
             chat.handle(_read_message())
         except EOFError:
             return
         except FlexSpecError as error:
+            if team and team.has_failed:
+                raise
             write(sys.stderr, f"flexspec: error: {error}")
         except KeyboardInterrupt:
-            if not sys.stdin.isatty():
+            if team or not sys.stdin.isatty():  # torchrun ends the job
                 raise
             write(sys.stderr, " (stopped)")
 

@@ -17,6 +17,7 @@ from ..options import DecodeOptions, LoadOptions, parse
 from ..result import Result
 from .arguments import add_decoding, add_loading, given
 from .prompt_file import read_prompts
+from .ranks import on_rank_0
 from .terminal import echo, figures, write
 
 
@@ -32,7 +33,11 @@ def add_parser(commands: Any) -> None:
     add_decoding(parser, DecodeOptions.max_new_tokens)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    return on_rank_0(arguments.tensor_parallel, lambda: _generate(arguments))
+
+
+def _generate(arguments: argparse.Namespace) -> None:
     if bool(arguments.prompts) == (arguments.prompt_file is not None):
         raise OptionError("give either a prompt, or --prompt-file")
     batch = arguments.prompts or read_prompts(arguments.prompt_file)

@@ -39,6 +39,19 @@ def interrupt(bench, monkeypatch):
     return run
 
 
+def test_a_journal_that_names_no_degrees_resumes_at_degree_1_only(bench, interrupt):
+    interrupt()
+    header, rest = JOURNAL.read_text().split("\n", 1)
+    older = json.loads(header)
+    del older["settings"]["loading"]["tensor_parallel"]
+    del older["settings"]["loading"]["pipeline_parallel"]
+    JOURNAL.write_text(f"{json.dumps(older)}\n{rest}")
+    status, _, err = bench(*FEW, "--pipeline-parallel", 2, "--output", "flexspec-bench.json")
+    assert (status, "differs in pipeline_parallel:" in err) == (2, True)
+    status, _, err = bench(*FEW)
+    assert (status, "which has 5 of" in err) == (0, True)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_resumes_to_the_same_results(command, chatty, ending):
     flags = "--model", chatty[0], "--draft", chatty[1], "--backend", "torch"

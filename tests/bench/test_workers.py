@@ -4,13 +4,14 @@ import json
 import signal
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch.distributed
 
-from flexspec import BackendError
-from flexspec.bench import torchrun
+from flexspec import BackendError, OptionError
+from flexspec.bench import children, torchrun
 from flexspec.bench.messages import Compare
 
 from ..support import dflash, reference
@@ -129,6 +130,16 @@ def test_more_workers_than_gpus(folder, flags, engine_environment):
     status, _, err = finish(process)
     assert status == 2
     assert "99 workers need a GPU each" in err
+
+
+def test_workers_of_several_cards_share_none(command, flags, monkeypatch):
+    monkeypatch.setattr(children.gpus, "query_cuda", lambda: SimpleNamespace(gpus=range(8)))
+    assert children.devices(2, "auto", cards=4) == ["cuda:0", "cuda:4"]
+    with pytest.raises(OptionError, match="cannot share --device cuda:1"):
+        children.devices(2, "cuda:1", cards=2)
+    degrees = "--tensor-parallel", 2, "--pipeline-parallel", 2
+    status, _, err = command(*flags, "--device", "auto", "--gpus", 3, *degrees)
+    assert (status, "3 workers need 4 GPUs each, and there are 8" in err) == (2, True)
 
 
 def test_under_torchrun(folder, flags, alone):

@@ -64,21 +64,21 @@ class Failure(NamedTuple):
     is_memory_error: bool
 
     @classmethod
-    def of(cls, error: Exception, is_memory_error: bool) -> Self:
+    def of(cls, error: Exception, is_memory_error: bool = False) -> Self:
         try:
             pickled = pickle.dumps(error)
         except Exception:
             pickled = b""
         return cls(pickled, str(error), "".join(traceback.format_exception(error)), is_memory_error)
 
-    def exception(self) -> Exception:
+    def exception(self, origin: str = "the child process") -> Exception:
         itt.provide()  # unpickling one of torch's errors imports torch
         try:
             error: Exception = pickle.loads(self.pickled)
         except Exception:  # a class that cannot be imported here, or rebuilt from its arguments
-            return BackendError(f"the child process failed:\n{self.trace}")
+            return BackendError(f"{origin} failed:\n{self.trace}")
         if str(error) != self.text:  # its constructor has formatted the text a second time
             error.args = (self.text,)
         if not isinstance(error, FlexSpecError):
-            error.add_note(f"In the child process:\n{self.trace}")
+            error.add_note(f"In {origin}:\n{self.trace}")
         return error

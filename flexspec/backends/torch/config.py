@@ -83,6 +83,14 @@ def context(config: Any) -> int:
     return min(stated, default=UNBOUNDED_CONTEXT)
 
 
+def is_recent_release() -> bool:
+    return tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= RECENT_RELEASE
+
+
+def upgrade_command() -> str:
+    return f"pip install 'transformers>={'.'.join(map(str, RECENT_RELEASE))},<6'"
+
+
 def _parse(settings: dict[str, Any]) -> Any:
     # Only from a file does transformers correct a mislabelled type, and it reads only plain UTF-8.
     with tempfile.TemporaryDirectory() as folder:
@@ -136,11 +144,9 @@ def _inexact(config: Any) -> str | None:
         return f"flexspec has no mask for its layers of type {min(others)!r}. {_SEE_THE_LIST}"
     if windows(config).get("sliding_attention", 1) is None:
         return "its config has sliding layers but no window. Correct layer_types or sliding_window"
-    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    if config.model_type in NEED_RECENT_RELEASE and release < RECENT_RELEASE:
-        needed = ".".join(map(str, RECENT_RELEASE))
+    if config.model_type in NEED_RECENT_RELEASE and not is_recent_release():
         return (
             f"that type is not tested with transformers {transformers.__version__}. Run: "
-            f"pip install 'transformers>={needed},<6'"
+            f"{upgrade_command()}"
         )
     return None

@@ -46,6 +46,14 @@ _MEMBERS = {
 }
 FAMILIES = {name: family for family, names in _MEMBERS.items() for name in names.split()}
 
+_SPLIT = """
+    cohere cohere2 deepseek_v3 exaone4 gemma gemma2 gemma3_text glm4 glm4_moe gpt_neox granite llama
+    ministral ministral3 mistral mixtral nemotron olmo olmo2 olmo3 phi phi3 qwen2 qwen2_moe qwen3
+    qwen3_moe seed_oss smollm3 starcoder2
+"""
+SPLIT_TYPES = _SPLIT.split()
+"""Those that are also tested under their tensor-parallel plan. All take a tree's mask."""
+
 # Their scan starts from zero in any pass of several tokens.
 FORGETFUL = ("falcon_mamba", "jamba", "mamba")
 

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoints import Checkpoint
-from ...errors import BackendError, OptionError, OutOfMemoryError
+from ...errors import OptionError, OutOfMemoryError, warn_once
 from ...system.memory import announce_offload
 from ..job import DEFAULT_SLOTS, Job, Loaded
+from ..ranks import Team, launch
 from ..seam import Model
-from . import cpu, dflash, memory
+from . import cpu, devices, dflash, memory, split, spread
 from .config import context, family, read_config, windows
 from .families import Family
 from .network import Network
@@ -16,7 +17,7 @@ from .offload import place
 from .path_model import PathModel
 from .quantization import check_quantization, stored_quantization
 from .readers import CopyingReader, TruncatingReader
-from .sizes import measure
+from .sizes import Share, Sizes, measure
 from .tree_model import TreeModel
 from .weights import load_network
 
@@ -26,16 +27,74 @@ class _Source(NamedTuple):
     config: Any
     quantization: Any
     may_round: bool
+    cut: split.Split | None = None
 
     @property
-    def weights(self) -> tuple[Path, bool, bool]:
+    def is_quantized(self) -> bool:
+        return self.quantization is not None or stored_quantization(self.config) is not None
+
+    @property
+    def weights(self) -> tuple[Path, bool, bool, bool]:
         """Models for which this is the same share a network."""
-        return self.checkpoint.folder, self.quantization is None, self.may_round
+        return self.checkpoint.folder, self.quantization is None, self.may_round, self.cut is None
+
+    def sizes(self, dtype: str) -> Sizes:
+        share = self.cut.share if self.cut else Share()
+        return measure(self.checkpoint, self.config, dtype, self.quantization, share)
 
 
-def load(job: Job) -> Loaded:
-    device = _device(job)
-    may_round = job.quantize_draft and device.type == "cpu"
+def load(job: Job, team: Team | None = None) -> Loaded:
+    """With a team, this process is its leader, and the target is split over its ranks."""
+    device = split.device_of(team, job) if team else devices.first_device(job)
+    sources, specs = _read_configs(job, may_round=job.quantize_draft and device.type == "cpu")
+    if team:
+        sources[0] = sources[0]._replace(cut=split.plan_for(job, sources[0].config))
+    cards = []
+    if job.pipeline_parallel > 1:
+        cards = spread.asked_cards(job, device, sources[0].is_quantized)
+    for checkpoint in job.checkpoints:
+        checkpoint.fetch_weights()
+    dtype = "float32" if job.dtype == "auto" and device.type == "cpu" else job.dtype
+    free_bytes = (
+        split.least_free_bytes(team, job.checkpoints[0]) if team else devices.free_bytes(device)
+    )
+    plan = _plan(job, sources, specs, dtype, free_bytes, cards or [device])
+    if plan.homes:
+        device = devices.cards_from(device)[0]  # with its index
+    packs = free_bytes is None and job.pack_weights is not False
+    networks: dict[object, Network] = {}
+    models: list[Model] = []
+    for source in sources:
+        checkpoint, config = source.checkpoint, source.config
+        if team and source.cut:
+            leading = split.load_target(team, checkpoint, config, dtype, source.cut, plan.slots)
+            networks[source.weights] = leading.network
+            models.append(leading)
+            continue
+        if source.weights not in networks:
+            packed = packs and (job.pack_weights or cpu.has_room_to_pack(checkpoint, dtype))
+            own_plan = None if models else plan
+            networks[source.weights] = _network(source, dtype, device, own_plan, packed)
+        models.append(_model(checkpoint.name, networks[source.weights], config, plan.slots))
+    target = networks[sources[0].weights]
+    places = [i for i, checkpoint in enumerate(job.checkpoints) if checkpoint.is_dflash]
+    for index, spec in zip(places, specs, strict=True):
+        drafter = _block_drafter(spec, models[0], plan.slots)
+        if packs:
+            cpu.pack(drafter.module, target.dtype, may_round=False)  # it never runs a lone row
+        models.insert(index, drafter)
+    return Loaded(
+        models,
+        plan.max_length,
+        plan.slots,
+        target.dtype != torch.float32,
+        dtype=str(target.dtype).removeprefix("torch."),
+        device=str(target.device),
+        cards=tuple(sorted({card.index for card in (device, *plan.homes)})) if plan.homes else (),
+    )
+
+
+def _read_configs(job: Job, may_round: bool) -> tuple[list[_Source], list[dflash.Spec]]:
     sources: list[_Source] = []
     specs: list[dflash.Spec] = []
     for i, checkpoint in enumerate(job.checkpoints):
@@ -54,85 +113,63 @@ def load(job: Job) -> Loaded:
         )
     for spec in specs:
         dflash.check_tensors(spec)
-    for checkpoint in job.checkpoints:
-        checkpoint.fetch_weights()
-    dtype = "float32" if job.dtype == "auto" and device.type == "cpu" else job.dtype
-    free_bytes = _free_bytes(device)
-    plan = _plan(job, sources, specs, limit, dtype, free_bytes)
-    packs = free_bytes is None and job.pack_weights is not False
-    networks: dict[object, Network] = {}
-    models: list[Model] = []
-    for source in sources:
-        if source.weights not in networks:
-            resident = None if models else plan.resident
-            packed = packs and (job.pack_weights or cpu.has_room_to_pack(source.checkpoint, dtype))
-            networks[source.weights] = _network(source, dtype, device, resident, packed)
-        network = networks[source.weights]
-        models.append(_model(source.checkpoint.name, network, source.config, plan.slots))
-    target = networks[sources[0].weights]
-    places = [i for i, checkpoint in enumerate(job.checkpoints) if checkpoint.is_dflash]
-    for index, spec in zip(places, specs, strict=True):
-        drafter = _block_drafter(spec, models[0], plan.slots)
-        if packs:
-            cpu.pack(drafter.module, target.dtype, may_round=False)  # it never runs a lone row
-        models.insert(index, drafter)
-    return Loaded(
-        models,
-        plan.max_length,
-        plan.slots,
-        target.dtype != torch.float32,
-        dtype=str(target.dtype).removeprefix("torch."),
-        device=str(target.device),
-    )
-
-
-def _free_bytes(device: torch.device) -> int | None:
-    """None on the CPU, where the weights are in host memory whatever the options."""
-    if device.type == "cpu":
-        return None
-    torch.cuda.empty_cache()  # what closed models held
-    return torch.cuda.mem_get_info(device.index)[0]
+    return sources, specs
 
 
 def _plan(
     job: Job,
     sources: list[_Source],
     specs: list[dflash.Spec],
-    limit: int,
     dtype: str,
     free_bytes: int | None,
+    cards: list[torch.device],
 ) -> memory.Plan:
+    limit = context(sources[0].config)
     if free_bytes is None:
         return memory.unlimited(job, limit)
-    sizes = {
-        each.weights: measure(each.checkpoint, each.config, dtype, each.quantization)
-        for each in sources
-    }
+    sizes = {each.weights: each.sizes(dtype) for each in sources}
     cell = sum(sizes[each.weights].cell for each in sources)
-    item = sizes[sources[0].weights].item
-    drafters = [dflash.measure(spec, item, job.slots or DEFAULT_SLOTS) for spec in specs]
+    target = sizes[sources[0].weights]
+    drafters = [dflash.measure(spec, target.item, job.slots or DEFAULT_SLOTS) for spec in specs]
     cell += sum(each.cell for each in drafters)
-    plan = memory.plan(job, limit, [*sizes.values(), *drafters], cell, free_bytes)
+    networks = [*sizes.values(), *drafters]
+    if len(cards) > 1:
+        return spread.plan(job, limit, networks, cell, cards)
+    try:
+        plan = memory.plan(job, limit, networks, cell, free_bytes)
+    except OutOfMemoryError:
+        # Under torchrun the other cards are other ranks'.
+        may_spread = job.device == "auto" and target.layers and not (job.offload or launch())
+        if not may_spread or len(cards := devices.cards_from(cards[0])) < 2:
+            raise
+        plan = spread.plan(job, limit, networks, cell, cards)
+        used = ", ".join(map(str, dict.fromkeys(plan.homes)))
+        warn_once(f"{job.checkpoints[0].name} does not fit on one card: its layers go to {used}")
     if plan.resident is not None:
-        layers = sizes[sources[0].weights].layers
-        offloaded = layers[plan.resident :]
-        announce_offload(job.checkpoints[0].name, len(offloaded), len(layers), sum(offloaded))
+        offloaded = target.layers[plan.resident :]
+        name = job.checkpoints[0].name
+        announce_offload(name, len(offloaded), len(target.layers), sum(offloaded))
     return plan
 
 
 def _network(
-    source: _Source, dtype: str, device: torch.device, resident: int | None, packs: bool
+    source: _Source, dtype: str, device: torch.device, plan: memory.Plan | None, packs: bool
 ) -> Network:
-    checkpoint, config, quantization, may_round = source
-    if packs and quantization is None and stored_quantization(config) is None:
-        return cpu.load_packed(checkpoint, config, dtype, may_round)
-    if resident is None:
+    """`plan` places the layers of a target."""
+    checkpoint, config, quantization = source.checkpoint, source.config, source.quantization
+    if packs and not source.is_quantized:
+        return cpu.load_packed(checkpoint, config, dtype, source.may_round)
+    if plan is None or (plan.resident is None and not plan.homes):
         return load_network(checkpoint, config, dtype, device, quantization)
     module = load_network(checkpoint, config, dtype, torch.device("cpu"), quantization).module
     try:
-        place(module, device, resident)
+        if plan.resident is None:
+            spread.place(module, device, plan.homes)
+        else:
+            place(module, device, plan.resident)
     except torch.OutOfMemoryError as error:  # another program took it meanwhile
-        raise OutOfMemoryError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+        where = "its cards" if plan.homes else device
+        raise OutOfMemoryError(f"{checkpoint.name} does not fit on {where}: {error}") from error
     return Network(module)
 
 
@@ -151,14 +188,3 @@ def _block_drafter(spec: dflash.Spec, target: Model, slots: int) -> dflash.DFlas
     drafter = dflash.DFlashModel(spec, module, target.network, number, target.max_length, slots)
     target.block_drafters.append(drafter)
     return drafter
-
-
-def _device(job: Job) -> torch.device:
-    if job.device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if job.device != "cpu" and job.gpu_index >= torch.cuda.device_count():
-        raise BackendError(
-            f"there is no device {job.device}: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} GPU(s). Use device 'cpu'."
-        )
-    return torch.device(job.device)

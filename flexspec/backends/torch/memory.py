@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ...errors import OutOfMemoryError, warn_once
 from ...system.memory import MIB, amount, gpu_budget, require_host_memory
 from ..job import DEFAULT_SLOTS, Job
@@ -13,7 +15,7 @@ from .sizes import Sizes
 # For cuBLAS and the activations of a pass. Like the engine's libraries, outside any ceiling.
 WORKING_BYTES = 512 * MIB
 # Where the KV cache competes with weights, and no max_length is given.
-_DEFAULT_MAX_LENGTH = 4096
+DEFAULT_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Plan:
     slots: int
     resident: int | None = None
     """How many of the target's layers stay on the card. None is the whole model."""
+    homes: tuple[torch.device, ...] = ()
+    """The card of each of the target's layers, if they are spread."""
 
 
 def unlimited(job: Job, context: int) -> Plan:
@@ -53,7 +57,7 @@ def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_byte
 
     budget = max(least, min(usable, gpu_budget(free_bytes, job.max_gpu_memory)))
     ceiling_binds = 0 < ceiling < usable
-    length, resident = job.max_length or min(context, _DEFAULT_MAX_LENGTH), layers
+    length, resident = job.max_length or min(context, DEFAULT_MAX_LENGTH), layers
     while job.offload and resident and needed(resident, length, job.slots or 1) > budget:
         resident -= 1
     if resident == layers and not ceiling_binds:
@@ -81,7 +85,11 @@ def _refusal(
             f"is {job.max_gpu_memory} MiB"
         )
         remedies = ["raise that or leave it out"]
-    remedies += ["use offload=True"] if could_offload else []
+    if job.tensor_parallel > 1:
+        problem += " on each rank"
+        remedies += ["raise tensor_parallel"]
+    elif could_offload:
+        remedies += ["use offload=True"]
     remedies += ["lower max_length"] if (job.max_length or 0) > CHUNK else []
     remedies += ["use dtype 'float16'"] if target.item > 2 else []
     remedies += ["drop a drafter"] if len(job.checkpoints) > 1 else []

@@ -29,10 +29,27 @@ class Sizes:
     is_quantized: bool = False
 
 
-def measure(checkpoint: Checkpoint, config: Any, dtype: str, quantization: Any) -> Sizes:
+@dataclass(frozen=True)
+class Share:
+    """The part of a model that one of `degree` ranks holds."""
+
+    degree: int = 1
+    parameters: frozenset[str] = frozenset()
+    """Those that are split."""
+    of_cells: bool = False
+    """The KV cache is split too."""
+
+
+_WHOLE = Share()
+
+
+def measure(
+    checkpoint: Checkpoint, config: Any, dtype: str, quantization: Any, share: Share = _WHOLE
+) -> Sizes:
     """Exact for plain weights. Quantised ones and the KV cache are estimates."""
-    skeleton = _skeleton(checkpoint.name, config)
-    weights = list(skeleton.parameters())
+    module = skeleton(checkpoint.name, config)
+    weights = list(module.parameters())
+    parts = {id(module.get_parameter(name)): share.degree for name in share.parameters}
     stored_bytes = sum(file.stat().st_size for file in set(checkpoint.weight_files))
     if dtype != "auto":
         item = getattr(torch, dtype).itemsize
@@ -42,12 +59,12 @@ def measure(checkpoint: Checkpoint, config: Any, dtype: str, quantization: Any) 
         item = 4 if stored_bytes > 3 * sum(map(torch.numel, weights)) else 2
 
     def size(parameters: list[torch.nn.Parameter]) -> int:
-        return sum(aligned(each.numel() * item) for each in parameters)
+        return sum(aligned(each.numel() * item // parts.get(id(each), 1)) for each in parameters)
 
-    layers = [size(parameters) for parameters in layers_of(skeleton).values()]
-    fixed = size(weights) - sum(layers) + sum(each.nbytes for each in skeleton.buffers())
+    layers = [size(parameters) for parameters in layers_of(module).values()]
+    fixed = size(weights) - sum(layers) + sum(each.nbytes for each in module.buffers())
     text = config.get_text_config(decoder=True)
-    cell = _cell_items(text) * item
+    cell = _cell_items(text) * item // (share.degree if share.of_cells else 1)
     is_stored_quantized = stored_quantization(config) is not None
     # Otherwise the files can hold parts that are not loaded, such as a vision tower.
     if is_stored_quantized and text is config:
@@ -58,7 +75,8 @@ def measure(checkpoint: Checkpoint, config: Any, dtype: str, quantization: Any) 
     return Sizes(fixed, layers, cell, item)
 
 
-def _skeleton(name: str, config: Any) -> Any:
+def skeleton(name: str, config: Any) -> Any:
+    """The model without its weights."""
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(

@@ -17,7 +17,7 @@ class TreeModel(Model):
     ) -> None:
         super().__init__(name, network.vocab_size, max_length, slots)
         self.network = network
-        self._windows = windows
+        self.windows = windows
         self._cells = [Cells() for _ in range(slots)]
         self.block_drafters: list[DFlashModel] = []
         """By their numbers."""
@@ -41,7 +41,7 @@ class TreeModel(Model):
             Span(self._cells[work.slot], work.state.committed + work.resident, cell_count(work))
             for work in works
         ]
-        masks = batch.masks(self._windows, network.dtype, network.device)
+        masks = batch.masks(self.windows, network.dtype, network.device)
         fed = [[self.block_drafters[number] for number in work.state.feeds] for work in works]
         layers = {layer for drafters in fed for each in drafters for layer in each.target_layers}
         with capture(network.module, layers) as states:
@@ -51,6 +51,7 @@ class TreeModel(Model):
         for sequence, (work, span, drafters) in enumerate(zip(works, spans, fed, strict=True)):
             for drafter in drafters:
                 own = [states[i][sequence, -len(work.tokens) :] for i in drafter.target_layers]
+                own = [each.to(network.device) for each in own]
                 drafter.feed(work.slot, span.start, torch.cat(own, dim=-1))
         rows = logits.flatten(0, 1)
         return rows if len(rows) == len(batch.asked) else rows[network.indices(batch.asked)]

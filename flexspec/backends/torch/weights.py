@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from ...checkpoints import Checkpoint, MappedTensors, Stored
@@ -16,10 +17,18 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def load_network(
-    checkpoint: Checkpoint, config: Any, dtype: str, device: torch.device, quantization: Any
+    checkpoint: Checkpoint,
+    config: Any,
+    dtype: str,
+    device: torch.device,
+    quantization: Any,
+    split: dict[str, Any] | None = None,
 ) -> Network:
+    """With `split`, the settings of a `DistributedConfig`, this rank's shard of it."""
     stored = stored_quantization(config)
     options: dict[str, Any] = {}
+    if split:
+        options["distributed_config"] = transformers.DistributedConfig(**split)
     if quantization is not None:
         options["quantization_config"] = quantization
     if quantization is not None or stored is not None:
@@ -45,7 +54,7 @@ def load_network(
             ignore_mismatched_sizes=True,  # so that they are named below
             **options,
         )
-        if "device_map" not in options:
+        if "device_map" not in options and not split:
             module.to(device)
         _align(module)
     except torch.OutOfMemoryError as error:

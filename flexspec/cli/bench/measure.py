@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ...backends import ranks
 from ...bench import report, results, torchrun
 from ...bench.children import ChildWorker, devices
 from ...bench.coordinator import Coordinator
@@ -17,29 +18,54 @@ from ...bench.messages import Link
 from ...bench.records import Run, Sample
 from ...bench.worker import Worker
 from ...errors import OptionError
+from ..ranks import follow
 from ..terminal import warn, write
 from .report import draw, show
 from .setup import wanted_run
 
 
 def run(flags: Namespace) -> int:
-    place = torchrun.launch()
-    device = flags.device or "auto"
+    place = ranks.launch()
     with _ending_tidily():
         if place is None:
-            return _lead(flags, devices(flags.gpus or 1, device), [], flags.gpus or 1)
-        if flags.gpus not in (None, place.ranks):
-            raise OptionError(
-                f"--gpus is {flags.gpus}, but torchrun started {place.ranks} workers: leave it out"
-            )
-        own = devices(place.local_ranks, device)[place.local_rank]
+            count, cards = flags.gpus or 1, _degree(flags.tensor_parallel) * _stages(flags)
+            return _lead(flags, devices(count, flags.device or "auto", cards), [], count)
         with torchrun.meeting(place) as store:
-            if place.rank == 0:
-                others = [torchrun.RankWorker(store, rank) for rank in range(1, place.ranks)]
-                return _lead(flags, [own], others, place.local_ranks)
-            with closing(Worker(own)) as worker:
-                torchrun.serve(store, place.rank, worker)
+            return _as_rank(flags, place, store)
+
+
+def _as_rank(flags: Namespace, place: ranks.Launch, store: Any) -> int:
+    """A worker is as many ranks as the tensor-parallel degree, and its first speaks for it."""
+    degree, device = _degree(flags.tensor_parallel), flags.device or "auto"
+    if place.ranks % degree or flags.gpus not in (None, place.ranks // degree):
+        if place.rank:
+            return 0  # rank 0 says why
+        raise OptionError(
+            f"--tensor-parallel is {degree}, but torchrun started {place.ranks} ranks: start a "
+            "multiple of it"
+            if place.ranks % degree
+            else f"--gpus is {flags.gpus}, but torchrun started {place.ranks // degree} workers: "
+            "leave it out"
+        )
+    if place.rank % degree:
+        return follow(ranks.join(place, degree), lambda: torchrun.is_over(store))
+    if degree == 1:
+        device = devices(place.local_ranks, device, _stages(flags))[place.local_rank]
+    if place.rank == 0:
+        others = [torchrun.RankWorker(store, rank) for rank in range(degree, place.ranks, degree)]
+        return _lead(flags, [device], others, place.local_ranks)
+    with closing(Worker(device)) as worker:
+        torchrun.serve(store, place.rank, worker)
     return 0
+
+
+def _degree(flag: int | None) -> int:
+    """The options refuse one below 1 later."""
+    return max(flag or 1, 1)
+
+
+def _stages(flags: Namespace) -> int:
+    return _degree(flags.pipeline_parallel)
 
 
 def _lead(flags: Namespace, own: Sequence[str], others: Sequence[Link], neighbours: int) -> int:

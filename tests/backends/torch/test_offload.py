@@ -8,7 +8,7 @@ import transformers
 
 from flexspec import LLM, OutOfMemoryError, errors
 from flexspec.backends import Job
-from flexspec.backends.torch import loading, memory
+from flexspec.backends.torch import devices, loading, memory
 from flexspec.backends.torch.config import read_config
 from flexspec.backends.torch.sizes import measure
 from flexspec.checkpoints import Checkpoint
@@ -49,7 +49,7 @@ def card(request, monkeypatch):
 
     def with_room_for(mib):
         free = int(mib * MIB) + memory.WORKING_BYTES
-        monkeypatch.setattr(loading, "_free_bytes", lambda device: free)
+        monkeypatch.setattr(devices, "free_bytes", lambda device: free)
         return "cuda" if request.config.getoption("gpu") else "cpu"
 
     errors.warn_once.cache_clear()

@@ -1,0 +1,98 @@
+"""The calls that a script makes on every rank. The leader answers them for all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from itertools import count
+from typing import Any, TypeVar
+
+from .team import Team, team_for
+
+Value = TypeVar("Value")
+Arguments = Mapping[str, object]
+Start = Callable[[], Generator[Value, None, None]]
+
+
+class Alone:
+    """For calls that no other rank makes."""
+
+    def load(self, arguments: Arguments, work: Callable[[], Value]) -> Value:
+        return work()
+
+    def call(self, arguments: Arguments, work: Callable[[], Value]) -> Value:
+        return work()
+
+    def stream(self, arguments: Arguments, start: Start[Value]) -> Generator[Value, None, None]:
+        return start()
+
+    def close(self) -> None:
+        """Lets go of this rank's part of the models, once open streams end."""
+
+
+class _Lockstep(Alone):
+    """Of one LLM."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._number: int | None = None
+        self._held: list[object] = []
+
+    def load(self, arguments: Arguments, work: Callable[[], Value]) -> Value:
+        try:
+            self._number, value = self.call(arguments, lambda: (next(_numbers), work()))
+            self._held = self._team.held
+        finally:
+            self._team.held = []
+        return value
+
+    def call(self, arguments: Arguments, work: Callable[[], Value]) -> Value:
+        digests = {name: _digest(value) for name, value in arguments.items()}
+        call = {"the call": " ".join(arguments), "the LLM": str(self._number)}
+        return self._team.together(call | digests, work)
+
+    def stream(self, arguments: Arguments, start: Start[Value]) -> Generator[Value, None, None]:
+        started: list[Generator[Value, None, None]] = []  # on the leader
+
+        def begin() -> int:
+            started.append(start())
+            return next(_numbers)
+
+        return self._items(self.call({"streaming": True, **arguments}, begin), started, self._held)
+
+    def _items(
+        self, number: int, started: list[Generator[Value, None, None]], held: list[object]
+    ) -> Generator[Value, None, None]:
+        """All ranks ask for each item, so none starts a pass alone, and closing needs no word."""
+        call = {"the call": "next", "the stream": str(number)}
+        with closing(started[0] if started else (_ for _ in ())) as items:
+            while (item := self._team.together(call, lambda: next(items, None))) is not None:
+                yield item
+
+    def close(self) -> None:
+        self._number, self._held = None, []
+
+
+_numbers = count()
+
+
+def lockstep_for(degree: object) -> Alone:
+    team = team_for(degree)
+    return _Lockstep(team) if team and team.shares_calls else Alone()
+
+
+def _digest(value: object) -> str:
+    if isinstance(value, dict):
+        value = sorted(value.items(), key=lambda item: str(item[0]))
+    return hashlib.sha256(json.dumps(value, default=_plain, skipkeys=True).encode()).hexdigest()
+
+
+def _plain(value: Any) -> object:
+    """Not `repr`, which shortens arrays and shows addresses."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    is_told_by_text = isinstance(value, os.PathLike | range) or type(value).__module__ == "torch"
+    return str(value) if is_told_by_text else type(value).__name__

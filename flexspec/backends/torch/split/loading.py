@@ -1,0 +1,140 @@
+"""The leader has every rank take its device, join the process group and read its shard."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import distributed
+from transformers.utils import logging
+
+from ....checkpoints import Checkpoint
+from ....errors import BackendError, OptionError
+from ...job import Job
+from ...ranks import Team, part_of
+from .. import devices
+from ..config import context, windows
+from ..tree_model import TreeModel
+from ..weights import load_network
+from .plan import Split
+from .replay import LeadingModel, shards
+
+_loads = count()
+
+
+def device_of(team: Team, job: Job) -> torch.device:
+    """Checked on every rank. Nodes may differ."""
+    if job.gpu_index not in (0, team.place.local_rank):
+        raise OptionError(
+            f"device is {job.device}, but each rank takes the GPU of its LOCAL_RANK: leave it out, "
+            "and choose the cards with CUDA_VISIBLE_DEVICES"
+        )
+    found = team.on_each(_checked_device, job.device.partition(":")[0])
+    if len({device.type for device in found}) > 1:
+        raise BackendError("some ranks have a GPU and others have none: give every node its GPUs")
+    return found[0]
+
+
+def least_free_bytes(team: Team, target: Checkpoint) -> int | None:
+    """Of the ranks' cards. Each rank must find the weights, too."""
+    found = [size for size in team.on_each(_free_bytes, target) if size is not None]
+    return min(found, default=None)
+
+
+def load_target(
+    team: Team, checkpoint: Checkpoint, config: Any, dtype: str, split: Split, slots: int
+) -> LeadingModel:
+    number = next(_loads)
+    team.on_each(_load_shard, number, checkpoint, config, dtype, split.settings, slots)
+    team.held.remove(shard := shards[number])
+    return LeadingModel(shard, team, number, slots)
+
+
+def _own_device(team: Team) -> torch.device:
+    """The one that transformers takes, whatever it is told."""
+    has_gpu = torch.cuda.is_available()
+    return torch.device("cuda", team.place.local_rank) if has_gpu else torch.device("cpu")
+
+
+def _checked_device(team: Team, asked: str) -> torch.device:
+    device, neighbours = _own_device(team), team.place.local_ranks
+    if asked == "cpu" and device.type != "cpu":
+        raise OptionError(
+            "transformers splits a model over the GPUs if it sees any. To run on the CPU, hide "
+            "them: CUDA_VISIBLE_DEVICES= torchrun ..."
+        )
+    if "cuda" in (asked, device.type) and neighbours > torch.cuda.device_count():
+        raise BackendError(
+            f"the {neighbours} ranks of this node need a GPU each, but {devices.gpus_seen()}: "
+            "lower --nproc-per-node, or check CUDA_VISIBLE_DEVICES"
+        )
+    if distributed.is_initialized():
+        own = distributed.get_rank(), distributed.get_world_size()
+        if own != (team.ranks.index(team.place.rank), len(team.ranks)):
+            raise BackendError(
+                f"the script's process group has this process as rank {own[0]} of {own[1]}, and "
+                "torchrun does not: call init_process_group without a rank or a size"
+            )
+    return device
+
+
+def _free_bytes(team: Team, target: Checkpoint) -> int | None:
+    if not target.folder.is_dir():
+        raise BackendError(f"this node has no folder {target.folder}: use a shared file system")
+    target.open_tensors()
+    gc.collect()  # a closed model's split layers refer to themselves
+    if (device := _own_device(team)).type == "cuda":
+        torch.cuda.set_device(device)
+    return devices.free_bytes(device)
+
+
+def _load_shard(
+    team: Team,
+    number: int,
+    checkpoint: Checkpoint,
+    config: Any,
+    dtype: str,
+    settings: dict[str, Any],
+    slots: int,
+) -> None:
+    device = _own_device(team)
+    if not distributed.is_initialized():
+        with team.collectives():
+            _start_process_group(team, number, device)
+    with _progress_bars(team.is_leader):
+        network = load_network(checkpoint, config, dtype, device, None, split=settings)
+    shard = TreeModel(checkpoint.name, network, context(config), slots, windows(config))
+    shards[number] = shard
+    team.held.append(shard)
+
+
+def _start_process_group(team: Team, number: int, device: torch.device) -> None:
+    """Of the team alone, since transformers splits over the whole default group."""
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        # Its own connection, which NCCL's threads use while this rank waits for an order.
+        store=part_of(team.store.clone(), f"group-{number}"),
+        rank=team.ranks.index(team.place.rank),
+        world_size=len(team.ranks),
+        device_id=device if device.type == "cuda" else None,
+    )
+    team.at_clean_exit.callback(_end_process_group)
+
+
+def _end_process_group() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _progress_bars(are_shown: bool) -> Iterator[None]:
+    hides = not are_shown and logging.is_progress_bar_enabled()
+    if hides:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hides:
+            logging.enable_progress_bar()

@@ -1,0 +1,63 @@
+"""Ranks that leave, fall silent or never come. Threads play them, over a store on loopback."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch.distributed import TCPStore
+
+from flexspec import BackendError
+from flexspec.backends.ranks import Launch, Team, watch
+
+
+@pytest.fixture
+def rank(monkeypatch):
+    monkeypatch.setattr(watch, "TICK_SECONDS", 0.01)
+    store, teams = TCPStore("127.0.0.1", 0, is_master=True), []
+
+    def make(number):
+        teams.append(Team(store.clone(), Launch(number, 2, number, 2), range(2)))
+        return teams[-1]
+
+    yield make
+    for team in teams:
+        team._watch.stop()
+        team._mail.leave([])
+
+
+def call_on_both(leader, other, work):
+    with ThreadPoolExecutor() as pool:
+        return [pool.submit(team.together, {}, work) for team in (leader, other)]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_rank_that_falls_silent(rank, monkeypatch, lost):
+    teams = rank(0), rank(1)
+    assert [each.result() for each in call_on_both(*teams, lambda: 7)] == [7, 7]
+    teams[lost]._watch.stop()
+    teams[lost].store.add(f"beats/{lost}", 1)  # it may have had no tick yet
+    monkeypatch.setattr(watch, "SILENCE_SECONDS", 1)
+    with pytest.raises(BackendError, match=f"rank {lost} has been silent for 1 s"):
+        teams[1 - lost].together({}, int)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_rank_whose_script_ends_early(rank, lost):
+    rank(lost).close()
+    with pytest.raises(BackendError, match=f"rank {lost} has ended, and rank {1 - lost} still"):
+        rank(1 - lost).together({}, int)
+
+
+def test_a_rank_that_never_joins(rank, monkeypatch):
+    monkeypatch.setattr(watch, "ARRIVAL_SECONDS", 0)
+    with pytest.raises(BackendError, match=r"rank 1 has not joined .* every rank must make"):
+        rank(0).together({}, int)
+
+
+def test_ctrl_c_on_one_rank_frees_the_other(rank):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    first, second = call_on_both(rank(0), rank(1), interrupted)
+    assert isinstance(first.exception(), KeyboardInterrupt)
+    with pytest.raises(BackendError, match="rank 0 was interrupted"):
+        second.result()
