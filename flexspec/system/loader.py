@@ -100,12 +100,14 @@ def load_nccl() -> None:
     """Only tensor parallelism needs it, so it is no dependency of the package."""
     major = _record().cuda_major
     first = len(attempts)
+    # It orders graphs against other launches, at a cost for each collective. Passes never overlap.
+    os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     if chosen := os.environ.get("FLEXSPEC_NCCL"):
         file = Path(chosen).expanduser().absolute()
         file = file / _NCCL if file.is_dir() else file
         is_loaded = _load_from(file.parent, "FLEXSPEC_NCCL", [file.name])
         fix = f"Set FLEXSPEC_NCCL to the path of a {_NCCL}, or unset it."
-        is_loaded = is_loaded and loaded_library(_NCCL) is not None
+        is_loaded = is_loaded and nccl_in_use() is not None
     else:
         is_loaded = _load_group([_NCCL], _folders("nccl", major))
         fix = f"Add it with: pip install nvidia-nccl-cu{major}"
@@ -113,6 +115,11 @@ def load_nccl() -> None:
         raise LoadError(
             f"tensor_parallel needs NCCL, and {_NCCL} does not load", fix, attempts[first:]
         )
+
+
+def nccl_in_use() -> Path | None:
+    library = loaded_library(_NCCL)
+    return path_of(library) if library else None
 
 
 def _record() -> BuildRecord:

@@ -8,7 +8,7 @@ MIB = 2**20
 # What cuBLAS and the loaded kernels allocate beside the engine's pool.
 OUTSIDE_MIB = 384
 # An allowance for NCCL's buffers and kernels on each card that it connects.
-NCCL_MIB = 768
+NCCL_MIB = 1024
 # Of the card's free memory. The rest is for the libraries' own needs, and for other programs.
 _OUR_SHARE = 7 / 8
 

@@ -2,8 +2,10 @@
 
 #include <dlfcn.h>
 
-#include <stdexcept>
+#include <future>
+#include <numeric>
 #include <string>
+#include <thread>
 
 namespace {
 
@@ -45,4 +47,25 @@ void flexspec::check_nccl(ncclResult_t result) {
   std::string const detail = ncclGetLastError(nullptr);
   throw std::runtime_error(std::string("NCCL: ") + ncclGetErrorString(result) +
                            (detail.empty() ? "" : ": " + detail));
+}
+
+std::runtime_error flexspec::nccl_silence(int seconds) {
+  return std::runtime_error("NCCL: no answer from the other cards in " + std::to_string(seconds) +
+                            " s");
+}
+
+std::vector<ncclComm_t> flexspec::connect_cards(int first_gpu, int count, int patience) {
+  std::packaged_task<std::vector<ncclComm_t>()> task([=] {
+    std::vector<int> gpus(count);
+    std::iota(gpus.begin(), gpus.end(), first_gpu);
+    std::vector<ncclComm_t> made(count);
+    cudaSetDevice(first_gpu);  // NCCL returns to the thread's card, and would open card 0
+    check_nccl(ncclCommInitAll(made.data(), count, gpus.data()));
+    return made;
+  });
+  auto result = task.get_future();
+  std::thread(std::move(task)).detach();
+  for (int tick = 0; tick < patience; tick++)
+    if (result.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return result.get();
+  throw nccl_silence(patience);
 }

@@ -5,6 +5,8 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <stdexcept>
+#include <vector>
 
 using ncclComm_t = struct ncclComm*;
 enum ncclResult_t : int { ncclSuccess = 0 };
@@ -24,5 +26,10 @@ namespace flexspec {
 
 // Throws std::runtime_error with NCCL's own words.
 void check_nccl(ncclResult_t result);
+std::runtime_error nccl_silence(int seconds);
+
+// A communicator for each of `count` cards from `first_gpu` on. NCCL's start uses sockets, and can
+// hang, so this gives up after `patience` seconds.
+std::vector<ncclComm_t> connect_cards(int first_gpu, int count, int patience);
 
 }  // namespace flexspec

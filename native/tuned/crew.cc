@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "../nccl/nccl.h"
+
 namespace flexspec::tuned {
 namespace {
 
@@ -16,8 +18,10 @@ constexpr auto kGrace = 2s;
 
 }  // namespace
 
-Crew::Crew(int size, std::function<void()> rescue) : size_(size), rescue_(std::move(rescue)) {
+Crew::Crew(int size, int patience, std::function<void()> rescue)
+    : size_(size), rescue_(std::move(rescue)) {
   for (int rank = 1; rank < size; rank++) std::thread([this, rank] { serve(rank); }).detach();
+  if (size > 1) std::thread([this, patience] { watch(patience); }).detach();
 }
 
 void Crew::run(Work const& work) {
@@ -29,7 +33,9 @@ void Crew::run(Work const& work) {
     take_part(0);
     wait_until([this] { return working_ == 0; });
   }
-  if (is_broken_) std::rethrow_exception(failure_);
+  if (!is_broken_) return;
+  std::lock_guard const lock(mutex_);
+  std::rethrow_exception(failure_);
 }
 
 bool Crew::meet(bool vote) {
@@ -61,17 +67,34 @@ void Crew::take_part(int rank) {
   try {
     (*work_)(rank);
   } catch (...) {
-    if (!is_broken_.exchange(true)) {
-      failure_ = std::current_exception();
-      announce();
-      std::unique_lock lock(mutex_);
-      changed_.wait_for(lock, kGrace, [this] { return working_ == 1; });
-      lock.unlock();
-      rescue_();
-    }
+    give_up(std::current_exception(), /*own_ranks=*/1);
   }
   working_--;
   announce();
+}
+
+// A rank may be stuck inside any call to the driver. Counting ticks, not the time that has passed,
+// lets a process be suspended.
+void Crew::watch(int patience) {
+  uint64_t seen = 0;
+  for (int silent = 0; silent < patience;) {
+    std::this_thread::sleep_for(1s);
+    uint64_t const progress = runs_ + meetings_;
+    silent = working_ > 0 && progress == seen ? silent + 1 : 0;
+    seen = progress;
+  }
+  give_up(std::make_exception_ptr(nccl_silence(patience)), /*own_ranks=*/0);
+}
+
+void Crew::give_up(std::exception_ptr failure, int own_ranks) {
+  std::unique_lock lock(mutex_);
+  if (is_broken_) return;
+  failure_ = std::move(failure);
+  is_broken_ = true;
+  changed_.notify_all();
+  changed_.wait_for(lock, kGrace, [&] { return working_ == own_ranks; });
+  lock.unlock();
+  rescue_();
 }
 
 template <class Condition>

@@ -15,7 +15,8 @@ class Crew {
   using Work = std::function<void(int rank)>;
 
   // `rescue` is called once after a failure, to free the ranks that are stuck outside this class.
-  Crew(int size, std::function<void()> rescue);
+  // Work of several ranks fails if they go `patience` seconds without a meeting.
+  Crew(int size, int patience, std::function<void()> rescue);
 
   // The calling thread is rank 0. Returns or throws once every rank has stopped.
   void run(Work const& work);
@@ -28,6 +29,8 @@ class Crew {
  private:
   void serve(int rank);
   void take_part(int rank);
+  void watch(int patience);
+  void give_up(std::exception_ptr failure, int own_ranks);
   template <class Condition>
   void wait_until(Condition condition);
   void announce();

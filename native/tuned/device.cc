@@ -87,7 +87,7 @@ Device::Device(int gpu)
       attention_parts_(device_memory(kAttentionPartFloats * sizeof(float))) {
   // A blocking stream could not be captured while another thread uses the default stream.
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-  check(cudaEventCreateWithFlags(&handed_over_, cudaEventDisableTiming));
+  check(cudaEventCreateWithFlags(&mark_, cudaEventDisableTiming));
   check(cublasCreate(&blas_));
   // By default it may split a long sum, and round the parts to float16.
   check(cublasSetMathMode(blas_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -114,13 +114,9 @@ bool Device::is_idle() const {
   return status == cudaSuccess;
 }
 
-void Device::hand_over() const { check(cudaEventRecord(handed_over_, stream_)); }
+void Device::mark() const { check(cudaEventRecord(mark_, stream_)); }
 
-// Peer access stays off, so the driver takes a way that works on every board. The rows are few.
-void Device::take_over(void* to, Device const& other, void const* from, size_t bytes) const {
-  check(cudaStreamWaitEvent(stream_, other.handed_over_));
-  check(cudaMemcpyPeerAsync(to, gpu_, from, other.gpu_, bytes, stream_));
-}
+void Device::follow(Device const& other) const { check(cudaStreamWaitEvent(stream_, other.mark_)); }
 
 void Device::multiply(bool half, void const* matrix, int outputs, int inputs, void const* x,
                       int x_stride, int rows, void* y) const {

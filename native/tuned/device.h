@@ -38,9 +38,9 @@ class Device {
   // Also reports a launch that was refused.
   void wait() const;
   bool is_idle() const;
-  // The second copies what another card had written when it called the first. Neither waits.
-  void hand_over() const;
-  void take_over(void* to, Device const& other, void const* from, size_t bytes) const;
+  // The second holds our stream back until the other card's has reached its last mark.
+  void mark() const;
+  void follow(Device const& other) const;
   // y[rows][outputs] = x[rows][inputs] times the transpose of matrix[outputs][inputs].
   void multiply(bool half, void const* matrix, int outputs, int inputs, void const* x, int x_stride,
                 int rows, void* y) const;
@@ -49,7 +49,7 @@ class Device {
   int gpu_;
   Memory workspace_, attention_parts_;
   cudaStream_t stream_;
-  cudaEvent_t handed_over_;
+  cudaEvent_t mark_;
   cublasHandle_t blas_;
 };
 

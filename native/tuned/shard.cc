@@ -37,6 +37,8 @@ Shard::Shard(Teammate mate, Settings const& settings, Architecture const& shape)
           device_memory(shape.is_last_stage ? shape.item_bytes() * kHeadRows * shape.vocab : 0)),
       picks_(device_memory(picks_bytes(shape, most_picks_))),
       downloaded_picks_(pinned_memory(picks_bytes(shape, most_picks_))),
+      handed_over_(pinned_memory(
+          shape.is_last_stage ? 0 : shape.item_bytes() * settings.rows * shape.hidden)),
       writer_(device_, settings, shape_),
       graphs_(mate, settings.graphs, settings.graph_upload) {
   if (!frequencies_) return;
@@ -58,15 +60,19 @@ void Shard::launch(std::vector<Piece> const& pieces, Shard const* before) {
   batch_ = writer_.upload(pieces);
   int const rows = batch_.rows.size;
   if (batch_.moves.size > 0) kernels_.move_cells(batch_, cache_of(0), settings_.slots);
-  if (before)
-    device_.take_over(residual_.get(), before->device_, before->residual_.get(),
-                      shape_.item_bytes() * rows * shape_.hidden);
+  size_t const bytes = shape_.item_bytes() * rows * shape_.hidden;
+  if (before) {
+    device_.follow(before->device_);
+    device_.copy(residual_.get(), before->handed_over_.get(), bytes, cudaMemcpyHostToDevice);
+  }
   if (rows > kLargestBucket)
     launch_layers();
   else
     graphs_.run({rows, batch_.tile}, [this] { launch_layers(); });
   check(cudaGetLastError());
-  if (!shape_.is_last_stage) device_.hand_over();
+  if (shape_.is_last_stage) return;
+  device_.copy(handed_over_.get(), residual_.get(), bytes, cudaMemcpyDeviceToHost);
+  device_.mark();
 }
 
 // Rows that only pad the pass hold rubbish, which never reaches another row or the cache.

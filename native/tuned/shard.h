@@ -50,6 +50,9 @@ class Shard {
   // `wide_` holds the queries, keys and values, and later the feed-forward's inner rows.
   Memory const residual_, normed_, wide_, attended_, update_;
   Memory const logits_, picks_, downloaded_picks_;
+  // The residual, on its way to the next stage. It goes by the host, because on some boards a
+  // direct copy reports success and drops the data.
+  Memory const handed_over_;
   BatchWriter writer_;
   GraphCache graphs_;
   Batch batch_{};

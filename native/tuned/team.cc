@@ -1,15 +1,18 @@
 #include "team.h"
 
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
 #include <string>
 #include <thread>
 
+#include "batch.h"
+
 namespace flexspec::tuned {
 namespace {
 
-constexpr size_t kTrialItems = 1 << 16;
+// NCCL picks an algorithm by the size, and takes its memory at its first use.
+constexpr size_t kTrialSizes[] = {1 << 12, 1 << 16, 1 << 21};
+static_assert(kTrialSizes[2] <= kAttentionPartFloats);
 
 }  // namespace
 
@@ -20,10 +23,11 @@ void Team::prepare() {
     CurrentCard const current(settings_.gpu + card);
     devices_.emplace_back(settings_.gpu + card);
   }
-  if (cards > 1 && !crew_) crew_.emplace(settings_.tensor, [this] { abort_collectives(); });
+  if (cards > 1 && !crew_)
+    crew_.emplace(settings_.tensor, settings_.patience, [this] { abort_collectives(); });
   for (int stage = 0; settings_.tensor > 1 && stage < settings_.pipeline; stage++) {
     if (communicators_.size() == size_t(stage * settings_.tensor)) connect(stage);
-    run(stage, [this](int card) { try_connection(card); });
+    for (size_t count : kTrialSizes) run(stage, [&](int card) { try_connection(card, count); });
   }
   is_prepared_ = true;
 }
@@ -46,28 +50,24 @@ void Team::run(int stage, std::function<void(int card)> const& work) {
 }
 
 void Team::connect(int stage) {
-  std::vector<int> gpus;
-  for (int rank = 0; rank < settings_.tensor; rank++)
-    gpus.push_back(device(stage * settings_.tensor + rank).gpu());
-  std::vector<ncclComm_t> made(gpus.size());
-  CurrentCard const current(gpus[0]);  // NCCL goes back to the current card, or else to card 0
-  check_nccl(ncclCommInitAll(made.data(), gpus.size(), gpus.data()));
+  auto const made =
+      connect_cards(settings_.gpu + stage * settings_.tensor, settings_.tensor, settings_.patience);
   communicators_.insert(communicators_.end(), made.begin(), made.end());
 }
 
 // On a board whose peer-to-peer transfers are broken, NCCL starts, and then stalls or miscounts.
-void Team::try_connection(int card) {
+void Team::try_connection(int card, size_t count) {
   Teammate const mate(*this, card, /*is_alone=*/false);
   float* const scratch = mate.device().attention_parts();
-  std::vector<float> items(kTrialItems, 1 + card % settings_.tensor);
-  size_t const bytes = kTrialItems * sizeof(float);
+  std::vector<float> items(count, 1 + card % settings_.tensor);
+  size_t const bytes = count * sizeof(float);
   mate.device().copy(scratch, items.data(), bytes, cudaMemcpyHostToDevice);
-  mate.add_up(scratch, kTrialItems, /*half=*/false);
+  mate.add_up(scratch, count, /*half=*/false);
   mate.wait();
   mate.device().copy(items.data(), scratch, bytes, cudaMemcpyDeviceToHost);
   mate.wait();
   float const sum = settings_.tensor * (settings_.tensor + 1) / 2;
-  if (size_t(std::count(items.begin(), items.end(), sum)) != kTrialItems)
+  if (size_t(std::count(items.begin(), items.end(), sum)) != count)
     throw std::runtime_error("NCCL: a sum over the cards came out wrong");
 }
 
@@ -95,16 +95,11 @@ void Teammate::add_up(void* items, size_t count, bool half) const {
 void Teammate::wait() const {
   if (is_alone_) return device().wait();
   check(cudaGetLastError());
-  int const patience = team_.settings_.patience;
-  auto const end = std::chrono::steady_clock::now() + std::chrono::seconds(patience);
   while (!device().is_idle()) {
     team_.crew_->require_unbroken();
     ncclResult_t trouble = ncclSuccess;
     check_nccl(ncclCommGetAsyncError(team_.communicators_[card_], &trouble));
     check_nccl(trouble);
-    if (std::chrono::steady_clock::now() > end)
-      throw std::runtime_error("NCCL: no answer from the other cards in " +
-                               std::to_string(patience) + " s");
     std::this_thread::yield();
   }
 }

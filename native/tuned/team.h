@@ -30,7 +30,7 @@ class Team {
   friend class Teammate;
 
   void connect(int stage);
-  void try_connection(int card);
+  void try_connection(int card, size_t count);
   void abort_collectives() const;
 
   Settings const& settings_;
