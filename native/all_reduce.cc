@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -23,12 +22,9 @@ std::vector<Member> members;
 
 }  // namespace
 
-void connect_shards(int first_gpu, int shards, int stages) {
+void connect_shards(int first_gpu, int shards, int stages, int patience) {
   while (members.size() < size_t(shards * stages)) {
-    std::vector<int> gpus(shards);
-    std::iota(gpus.begin(), gpus.end(), first_gpu + members.size());
-    std::vector<ncclComm_t> communicators(shards);
-    check_nccl(ncclCommInitAll(communicators.data(), shards, gpus.data()));
+    auto const communicators = connect_cards(first_gpu + members.size(), shards, patience);
     auto* const stage = new pthread_barrier_t;
     pthread_barrier_init(stage, nullptr, shards);
     for (ncclComm_t communicator : communicators) members.push_back({communicator, stage});

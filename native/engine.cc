@@ -41,7 +41,7 @@ template <class FamilyShape>
 int add_model(FamilyShape const& shape, Spread const& spread) {
   int id;
   in_runtime([&] {
-    if (spread.shards > 1) connect_shards(first_gpu, spread.shards, spread.stages());
+    if (spread.shards > 1) connect_shards(first_gpu, spread.shards, spread.stages(), patience);
     FFConfig config;
     config.perform_fusion = true;
     config.workSpaceSize = 1 << 20;  // only cuDNN would use it

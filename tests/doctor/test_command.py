@@ -60,6 +60,9 @@ def test_a_sound_engine_needs_no_torch(doctor, hide, engine_arch, tmp_path):
 @emulated
 def test_both_splits_are_tried_on_a_machine_with_two_cards(doctor, hide, engine_arch):
     hide("torch")
+    checks, blocking = doctor(environment(Card(engine_arch, gpus=2)), "--run")
+    assert (blocking, checks["tensor"]["status"]) == ([], "ok")
+    assert checks["tensor"]["facts"]["tau"] == checks["tree"]["facts"]["tau"]
     checks, blocking = doctor(environment(Card(engine_arch, gpus=2, wrong_sums=True)), "--run")
     assert (blocking, checks["tensor"]["status"], checks["pipeline"]["status"]) == (
         [],

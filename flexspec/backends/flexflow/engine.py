@@ -37,7 +37,7 @@ class Resident:
     name: str
     identity: object
     split: Split = field(default_factory=Split)
-    offloaded_layers: int = 0
+    offloaded: tuple[int, ...] = ()
     number: int | None = None
     model: EngineModel | None = None
 
@@ -62,6 +62,8 @@ _loading = threading.Lock()
 
 
 def load(job: Job) -> Loaded:
+    if job.tensor_parallel > 1:
+        load_nccl()  # before the weights, which may have to be downloaded
     weights = [Weights(checkpoint) for checkpoint in job.checkpoints]
     with _loading:
         engine = _engine or _start(job, weights)
@@ -140,12 +142,10 @@ def _start(job: Job, weights: list[Weights]) -> Engine:
     target, *drafters = job.checkpoints
     if layout.offloaded_layers:
         layers = layout.shapes[0].layers
-        announce_offload(target.name, layout.layers_on_host, layers, layout.offloaded_bytes)
+        announce_offload(target.name, layout.offloaded_layers, layers, layout.offloaded_bytes)
     native = getattr(load_engine(), switches.kernels)
-    if layout.split.tensor > 1:
-        load_nccl()
     residents = [
-        Resident(target.name, target.identity, layout.split, layout.offloaded_layers),
+        Resident(target.name, target.identity, layout.split, layout.offloaded),
         *(Resident(each.name, each.identity) for each in drafters),
     ]
     process = os.getpid()
@@ -217,7 +217,7 @@ def _load_model(
     shape = layout.as_held(weights.shape)
     if resident.number is None:
         with _reporting_failure(engine, name):
-            resident.number = path.add(shape, resident.split, resident.offloaded_layers)
+            resident.number = path.add(shape, resident.split, resident.offloaded)
     for parameter in tqdm(list(shape.parameters()), desc=f"Loading {name}", unit="tensor"):
         values = weights.read(parameter, layout.dtype)
         with _reporting_failure(engine, name):

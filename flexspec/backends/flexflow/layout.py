@@ -1,8 +1,8 @@
 """How much memory the engine takes of each card. Its paths add their own formulas."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from ...system.memory import NCCL_MIB, OUTSIDE_MIB, whole_mib
 from ..seam import MAX_TREE_NODES
@@ -19,14 +19,16 @@ class Layout(ABC):
     FIXED_BYTES: ClassVar[int]
     LARGER_PASSES: ClassVar[tuple[int, ...]] = ()
     """Other values that `rows` can have, best first."""
+    OFFLOADS_BY_STAGE: ClassVar[bool] = False
+    """Whether the stages may offload different numbers of layers."""
 
     shapes: tuple[Shape, ...]
     """The target, then its drafters."""
     dtype: str
     max_length: int
     slots: int = 1
-    offloaded_layers: int = 0
-    """Of each stage of the target. Their matrices stay on the host, and visit a card in turn."""
+    offloaded: tuple[int, ...] = ()
+    """Layers of each stage of the target. Their matrices visit a card in turn."""
     rows: int = 128
     """The most tokens of a pass."""
     split: Split = field(default_factory=Split)
@@ -45,14 +47,13 @@ class Layout(ABC):
         return self.dtype == "float16"
 
     @property
-    def stage_layers(self) -> int:
-        """Of the target's longest stage."""
-        return max(len(shard.layers) for shard in self._shards)
+    def offloaded_layers(self) -> int:
+        return sum(self.offloaded)
 
-    @property
-    def layers_on_host(self) -> int:
+    def offloading(self, layers: int) -> Self:
+        """With that many layers of each stage on the host, or all that it has."""
         stages = self.split.stages(self.shapes[0].layers)
-        return sum(min(self.offloaded_layers, len(stage)) for stage in stages)
+        return replace(self, offloaded=tuple(min(layers, len(stage)) for stage in stages))
 
     @property
     def offloaded_bytes(self) -> int:
@@ -98,7 +99,7 @@ class Layout(ABC):
         return max(shape.layer_matrices())
 
     def _offloaded_bytes(self, shard: Shard) -> int:
-        layers = min(self.offloaded_layers, len(shard.layers))
+        layers = self.offloaded[shard.stage] if self.offloaded else 0
         return layers * sum(shard.shape.layer_matrices()) * self._item_bytes
 
     def _held_bytes(self, shard: Shard) -> int:

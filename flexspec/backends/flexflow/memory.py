@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import le
 
 from ...errors import OutOfMemoryError
 from ...system.memory import MIB, gpu_budget, require_host_memory
@@ -40,9 +41,7 @@ def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
     slots = job.slots or min(DEFAULT_SLOTS, 1 + _spare_slots(least, room))
     layout = replace(least, slots=min(slots, least.most_slots))
     if job.offload and not room.holds(layout):
-        counts = range(1, layout.stage_layers + 1)
-        options = [replace(layout, offloaded_layers=count) for count in counts]
-        layout = next((each for each in options if _is_within(each, budgets)), options[-1])
+        layout = _offloading_least(layout, budgets)
     if not room.holds(layout):
         raise OutOfMemoryError(_shortage(layout, room, job.gpu_indices))
     if layout.offloaded_layers:
@@ -52,8 +51,23 @@ def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
     return next((each for each in larger if _is_within(each, budgets)), layout)
 
 
+def _offloading_least(layout: Layout, budgets: list[int]) -> Layout:
+    """Or all the layers of a stage for which nothing is enough."""
+    options = [layout.offloading(count) for count in range(1, layout.shapes[0].layers + 1)]
+    layout = next((each for each in options if _is_within(each, budgets)), options[-1])
+    for stage in range(layout.split.pipeline) if layout.OFFLOADS_BY_STAGE else ():
+        cards = slice(stage * layout.split.tensor, (stage + 1) * layout.split.tensor)
+        before, after = layout.offloaded[:stage], layout.offloaded[stage + 1 :]
+        for count in range(layout.offloaded[stage]):
+            fewer = replace(layout, offloaded=(*before, count, *after))
+            if all(map(le, fewer.pools_mib[cards], budgets[cards])):
+                layout = fewer
+                break
+    return layout
+
+
 def _is_within(layout: Layout, limits_mib: Sequence[float]) -> bool:
-    return all(pool <= limit for pool, limit in zip(layout.pools_mib, limits_mib, strict=True))
+    return all(map(le, layout.pools_mib, limits_mib))
 
 
 def _spare_slots(layout: Layout, room: _Room) -> int:
@@ -95,7 +109,7 @@ def _remedies(layout: Layout, room: _Room, is_by_ceiling: bool) -> Iterator[str]
     changes = {
         "use dtype 'float16'": replace(layout, dtype="float16"),
         "drop the drafters": replace(layout, shapes=layout.shapes[:1]),
-        "set offload=True (-offload)": replace(layout, offloaded_layers=layout.stage_layers),
+        "set offload=True (-offload)": layout.offloading(layout.shapes[0].layers),
     }
     yield from (change for change, changed in changes.items() if room.holds(changed))
     yield "use more GPUs (tensor_parallel, pipeline_parallel)"

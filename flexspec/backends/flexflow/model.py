@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from ...errors import BackendError, OutOfMemoryError
+from ...system.loader import nccl_in_use
 from ..seam import Integers, Model
 
 Moves = list[tuple[int, int]]
 """Cells, as source and destination."""
 
 _WHEN_NCCL_FAILS = (
-    "NCCL_DEBUG=WARN says more. Try NCCL_P2P_DISABLE=1, a larger /dev/shm in a container, or "
-    "pipeline_parallel, which needs no NCCL."
+    "NCCL_DEBUG=WARN says more. Try NCCL_P2P_DISABLE=1, NCCL_SOCKET_IFNAME=lo, "
+    "FLEXSPEC_CUDA_GRAPHS=0, a larger /dev/shm in a container, another library than {} "
+    "(FLEXSPEC_NCCL), or pipeline_parallel, which needs no NCCL."
 )
 
 
@@ -60,5 +62,9 @@ def failure_of(name: str, error: MemoryError | RuntimeError) -> BackendError:
             f"the memory that was planned for {name} could not be allocated. Free the GPU of other "
             "work, or lower max_batch or max_length in a new process."
         )
-    fix = _WHEN_NCCL_FAILS if "NCCL" in str(error) else "Run: flexspec doctor --run"
+    fix = "Run: flexspec doctor --run"
+    if "out of memory" in str(error).lower():
+        fix = "Free the GPUs of other work, or lower max_batch or max_length in a new process."
+    elif "NCCL" in str(error):
+        fix = _WHEN_NCCL_FAILS.format(nccl_in_use())
     return BackendError(f"the engine failed on {name} ({error}). {fix}")

@@ -29,8 +29,8 @@ class EnginePath(ABC):
         """On the layout's cards, from `gpu` on."""
 
     @abstractmethod
-    def add(self, shape: Shape, split: Split, offloaded_layers: int) -> int:
-        """Builds a model in the engine, and returns its number."""
+    def add(self, shape: Shape, split: Split, offloaded: tuple[int, ...]) -> int:
+        """Builds a model in the engine, and returns its number. `offloaded` is as in Layout."""
 
     @abstractmethod
     def set_weight(

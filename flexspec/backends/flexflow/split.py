@@ -21,6 +21,7 @@ class Shard:
     """One card's share of a model."""
 
     whole: Shape
+    stage: int
     layers: range
     heads: range
     kv_heads: range
@@ -126,16 +127,30 @@ def _can_share(shape: Shape, cards: int) -> bool:
 @cache
 def _shards(split: Split, shape: Shape) -> tuple[Shard, ...]:
     group = shape.heads // shape.kv_head_count
-    widths = (shape.heads, shape.intermediate, shape.vocab)
-    shares = [_shares(total, split.tensor) for total in widths]
+    shares = (
+        _shares(shape.heads, split.tensor, step=1),
+        # Equal where they can be, as upstream's kernels need.
+        _shares(
+            shape.intermediate, split.tensor, _ALIGNMENT if shape.intermediate % split.tensor else 1
+        ),
+        _shares(shape.vocab, split.tensor, _ALIGNMENT),
+    )
     return tuple(
-        Shard(shape, layers, heads, range(heads[0] // group, heads[-1] // group + 1), inner, tokens)
-        for layers in split.stages(shape.layers)
+        Shard(
+            shape,
+            stage,
+            layers,
+            heads,
+            range(heads[0] // group, heads[-1] // group + 1),
+            inner,
+            tokens,
+        )
+        for stage, layers in enumerate(split.stages(shape.layers))
         for heads, inner, tokens in zip(*shares, strict=True)
     )
 
 
-def _shares(total: int, count: int) -> list[range]:
-    step = _ALIGNMENT if total % count and total >= count * _ALIGNMENT else 1
+def _shares(total: int, count: int, step: int) -> list[range]:
+    step = step if total >= count * step else 1
     starts = [total // step * rank // count * step for rank in range(count)]
     return [range(*each) for each in pairwise([*starts, total])]

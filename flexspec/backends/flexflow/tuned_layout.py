@@ -10,6 +10,7 @@ class TunedLayout(Layout):
     # cuBLAS's workspace, and the parts of attention over a split context.
     FIXED_BYTES = (32 + 9) * MIB
     LARGER_PASSES = (1024, 512, 256)
+    OFFLOADS_BY_STAGE = True
     _HEAD_ROWS = 128
 
     def _largest_matrix(self, shape: Shape) -> int:

@@ -32,10 +32,10 @@ class TunedPath(EnginePath):
             graph_upload=switches.graph_upload,
         )
 
-    def add(self, shape: Shape, split: Split, offloaded_layers: int) -> int:
+    def add(self, shape: Shape, split: Split, offloaded: tuple[int, ...]) -> int:
         shards = [
             each.shape.for_engine(
-                self.native, self.layout.is_half, min(offloaded_layers, len(each.layers))
+                self.native, self.layout.is_half, offloaded[each.stage] if offloaded else 0
             )
             for each in split.shards(shape)
         ]

@@ -32,8 +32,8 @@ class UpstreamPath(EnginePath):
             patience=self.PATIENCE_SECONDS if layout.split.tensor > 1 else 0,
         )
 
-    def add(self, shape: Shape, split: Split, offloaded_layers: int) -> int:
-        sizes = shape.for_engine(self.native, self.layout.is_half, offloaded_layers)
+    def add(self, shape: Shape, split: Split, offloaded: tuple[int, ...]) -> int:
+        sizes = shape.for_engine(self.native, self.layout.is_half, max(offloaded, default=0))
         later_stages = [stage.start for stage in split.stages(shape.layers)[1:]]
         spread = self.native.Spread(split.tensor, later_stages)
         return int(getattr(self.native, f"add_{shape.FAMILY}")(sizes, spread))

@@ -58,16 +58,30 @@ def test_only_tensor_parallelism_needs_nccl(engine_on, splittable):
     ("fault", "message"),
     [
         (dict(failing="ncclCommInitAll"), "NCCL: unhandled system error: told to fail"),
-        (dict(stalling=1), "no answer from the other cards in 1 s"),
+        (dict(stalling=1), "no answer from the other cards in 3 s"),
         (dict(wrong_sums=True), "a sum over the cards came out wrong"),
     ],
 )
 def test_a_board_on_which_nccl_does_not_work(engine_on, splittable, fault, message):
     engine = engine_on(2, **fault)
-    engine.process.call(child.give_up_on_cards_after, 1)
+    if "stalling" in fault:
+        engine.process.call(child.give_up_on_cards_after, 3)
     with pytest.raises(BackendError, match=f"{message}.* NCCL_P2P_DISABLE=1"):
         engine.llm(splittable(), tensor_parallel=2)
     assert generates(engine.llm(splittable(), pipeline_parallel=2), splittable())
+
+
+def test_a_card_that_stalls_inside_a_graph(engine_on, splittable):
+    # The first engine has the kernels translated, which would look like silence to the second.
+    for patience in (120, 3):
+        engine = engine_on(2)
+        engine.process.call(child.give_up_on_cards_after, patience)
+        [model] = engine.models(splittable(), tensor_parallel=2)
+        for _ in range(3):
+            model.extend_chain(0, [1])
+    engine.process.call(counters.stall, 1)
+    with pytest.raises(BackendError, match=r"no answer from the other cards .*/libnccl\.so\.2"):
+        model.extend_chain(0, [1])
 
 
 @pytest.mark.parametrize(

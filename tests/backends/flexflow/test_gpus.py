@@ -130,7 +130,9 @@ def test_each_card_holds_its_share_and_the_drafter_stays_on_the_first(
     target, drafter = engine.models(folder, folder, **split)
     network = reference.network(folder)
     layers = sum(4 * each.numel() for each in network.model.layers.parameters())
-    held = [card["bytes_uploaded"] for card in engine.process.call(counters.by_card)]
+    # What the trial of NCCL sends to a card, it fetches back.
+    sent = engine.process.call(counters.by_card)
+    held = [card["bytes_uploaded"] - card["bytes_downloaded"] for card in sent]
     held[0] -= 4 * network.num_parameters()
     assert all(1 <= each / (layers / count) < 1.05 for each in held)
 

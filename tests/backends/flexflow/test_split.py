@@ -12,6 +12,7 @@ from flexspec.backends.flexflow.families import shape_of
 from flexspec.backends.flexflow.memory import plan
 from flexspec.backends.flexflow.split import Split
 from flexspec.backends.flexflow.tuned_layout import TunedLayout
+from flexspec.system import memory
 from flexspec.system.memory import MIB
 from tests.device import counters
 from tests.support import child
@@ -86,6 +87,18 @@ def test_the_card_that_is_short_is_named_and_its_remedy_works():
         planned([LLAMA_7B], free, slots=most + 1, **options)
     unasked = [planned([LLAMA_7B], each, slots=None, **options) for each in (free, [24000] * 4)]
     assert [layout.slots for layout in unasked] == [1, 8]
+
+
+def test_only_a_stage_that_does_not_fit_is_offloaded(monkeypatch):
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 64 * 2**30)
+    layout = planned([LLAMA_65B], [80000, 48000], pipeline=2, offload=True)
+    assert layout.offloaded == (0, 16)
+    assert layout.offloaded_bytes == 16 * 1544 * MIB
+
+
+def test_shares_of_a_vocabulary_are_aligned_for_cublas():
+    sizes = [len(shard.tokens) for shard in Split(8).shards(shape_of(OPT_30B))]
+    assert set(sizes) == {6280, 6288}
 
 
 @pytest.mark.emulated
