@@ -4,5 +4,5 @@ from .upstream.flags import INCREMENTAL
 from .upstream.run import run
 
 
-def run_raw(argv: Sequence[str]) -> None:
-    run(INCREMENTAL, argv)
+def run_raw(argv: Sequence[str]) -> int:
+    return run(INCREMENTAL, argv)

@@ -4,5 +4,5 @@ from .upstream.flags import SPECULATIVE
 from .upstream.run import run
 
 
-def run_raw(argv: Sequence[str]) -> None:
-    run(SPECULATIVE, argv)
+def run_raw(argv: Sequence[str]) -> int:
+    return run(SPECULATIVE, argv)

@@ -1,6 +1,7 @@
 """One run of incr_decoding or spec_infer. Whatever can fail without the models is tried first."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -10,14 +11,19 @@ from ...errors import OutOfMemoryError
 from ...llm import LLM
 from ...options import DecodeOptions, LoadOptions, parse
 from ..prompt_file import read_prompt_list
+from ..ranks import on_rank_0
 from ..terminal import figures, warn, write
 from . import meaning
 from .flags import parse_flags
 from .records import LAST_LINE, Records, output_file
 
 
-def run(program: str, argv: Sequence[str]) -> None:
+def run(program: str, argv: Sequence[str]) -> int:
     flags = parse_flags(program, argv)
+    return on_rank_0(flags.tensor, lambda: _run(flags))
+
+
+def _run(flags: Namespace) -> None:
     meaning.report_unhonoured(flags)
     loading, decoding = meaning.loading_options(flags), meaning.decoding_options(flags)
     settings = parse(LoadOptions, loading)
