@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.bench.support import figures_of, results, turns_of
+from tests.cli.upstream.scripts import profiles, records
 from tests.support import chat, reference
 
 from . import jobs
@@ -37,6 +38,19 @@ def test_generate_reads_and_prints_once_and_exits_cleanly(tmp_path, pair):
     assert done.stderr.count("2 prompts, 24 tokens") == 1
     assert done.stderr.count("Loading weights:   0%") == 2  # the target and the drafter
     assert "Traceback" not in done.stderr
+
+
+def test_spec_infer_writes_each_record_once(tmp_path, pair):
+    (tmp_path / "prompts.json").write_text('["Hi"]')
+    flags = (
+        f"-m flexspec spec_infer -llm-model {pair[0]} -ssm-model {pair[1]} -prompt prompts.json "
+        f"-tensor-parallelism-degree 2 -output-file out.txt --max-new-tokens {COUNT}"
+    )
+    done = jobs.run(tmp_path, *flags.split())
+    assert done.returncode == 0, done.stderr
+    [record], [_] = records(tmp_path / "out.txt"), profiles(done.stdout)
+    assert record.ids[2:] == reference.greedy(pair[0], record.ids[:2], COUNT)
+    assert record.steps < COUNT
 
 
 def test_an_error_is_printed_once(tmp_path, pair):
