@@ -90,6 +90,8 @@ def _digest(value: object) -> str:
 
 def _plain(value: Any) -> object:
     """Not `repr`, which shortens arrays and shows addresses."""
+    if isinstance(value, type):
+        return value.__name__
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

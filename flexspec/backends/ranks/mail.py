@@ -17,6 +17,9 @@ from .launch import reaching_store
 
 # A chat may wait for its user. The store counts milliseconds in 31 bits.
 _LONGEST_PAUSE = timedelta(days=24)
+# The store refuses a value over 8 MiB. Each part starts with a byte that says whether more follow.
+_PART_BYTES = 4 * 2**20
+_MORE, _LAST = b"+", b"."
 
 
 class Mail:
@@ -37,7 +40,10 @@ class Mail:
         pickled = pickle.dumps(message)
         keys = [self._next_key(self._rank, receiver) for receiver in receivers]
         with reaching_store():
-            self._store.multi_set(keys, [pickled] * len(keys))
+            for number, start in enumerate(range(0, len(pickled), _PART_BYTES)):
+                end = start + _PART_BYTES
+                part = (_MORE if end < len(pickled) else _LAST) + pickled[start:end]
+                self._store.multi_set([f"{key}/{number}" for key in keys], [part] * len(keys))
 
     def receive(self, sender: int, is_over: Callable[[], bool] = bool) -> Any:
         """None once the sender has left, or `is_over` says so."""
@@ -64,7 +70,7 @@ class Mail:
         with reaching_store():
             self._store.set(f"left/{self._rank}", "1")
             if self._awaited:
-                self._store.set(self._awaited, "")  # wakes the thread
+                self._store.set(f"{self._awaited}/0", _LAST)  # wakes the thread
         self._fetcher.join(watch.STUCK_SECONDS)
 
     def has_left(self, rank: int) -> bool:
@@ -78,9 +84,13 @@ class Mail:
     def _fetch(self, store: Any) -> None:
         store.set_timeout(_LONGEST_PAUSE)
         while key := self._wanted.get():
+            parts: list[bytes] = []
             try:
-                self._fetched.put(store.get(key))
+                while not parts or parts[-1].startswith(_MORE):
+                    parts.append(store.get(f"{key}/{len(parts)}"))
+                self._fetched.put(b"".join(part[1:] for part in parts))
             except RuntimeError as error:
                 self._fetched.put(error)
             with suppress(RuntimeError):
-                store.delete_key(key)
+                for number in range(len(parts)):
+                    store.delete_key(f"{key}/{number}")

@@ -75,6 +75,8 @@ class Watch:
             self.fail(lost_connection(lost))
             return
         own = f"rank {self._rank} failed with {type(error).__name__}: {error}"
+        if "OutOfMemory" in type(error).__name__:
+            own += "\nRanks cannot retry with a smaller batch: lower max_batch or max_length."
         self.fail(f"rank {min(silent)} has died, and {own}" if silent else own)
 
     def stop(self) -> None:

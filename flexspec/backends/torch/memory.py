@@ -28,9 +28,13 @@ class Plan:
     """The card of each of the target's layers, if they are spread."""
 
 
-def unlimited(job: Job, context: int) -> Plan:
-    """KV caches grow with the text, and a batch that runs out of memory is halved."""
-    return Plan(job.max_length or context, job.slots or DEFAULT_SLOTS)
+def unlimited(job: Job, context: int, fitting_slots: int = DEFAULT_SLOTS) -> Plan:
+    """KV caches grow with the text, and a batch that runs out of memory is halved.
+
+    Ranks cannot repeat a pass that failed, so they start with the slots that fit.
+    """
+    slots = fitting_slots if job.tensor_parallel > 1 else DEFAULT_SLOTS
+    return Plan(job.max_length or context, job.slots or slots)
 
 
 def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_bytes: int) -> Plan:
@@ -49,7 +53,7 @@ def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_byte
     if not (job.offload or ceiling) and needed(layers, CHUNK) <= usable < needed(layers, shortest):
         # Caches grow with the text, which may never be that long.
         warn_once(f"max_length is {shortest}, but the card has no room for a KV cache that long")
-        return unlimited(job, context)
+        return unlimited(job, context, fitting_slots=1)
     least = needed(0 if job.offload else layers, shortest)
     if least > usable or 0 < ceiling < least:
         could_offload = needed(0, shortest) <= min(usable, ceiling or usable)
@@ -61,7 +65,9 @@ def plan(job: Job, context: int, networks: Sequence[Sizes], cell: int, free_byte
     while job.offload and resident and needed(resident, length, job.slots or 1) > budget:
         resident -= 1
     if resident == layers and not ceiling_binds:
-        return unlimited(job, context)
+        counts = range(2, DEFAULT_SLOTS + 1)
+        fitting = 1 + sum(needed(layers, length, count) <= budget for count in counts)
+        return unlimited(job, context, fitting)
     while needed(resident, length) > budget:
         length -= 1
     slots = job.slots or DEFAULT_SLOTS

@@ -46,7 +46,7 @@ def plan(
             f"pipeline_parallel is {len(cards)}, but {job.checkpoints[0].name} has only "
             f"{len(target.layers)} layers: lower it"
         )
-    free = {card: devices.free_bytes(card) or 0 for card in cards}
+    free = {card: _free_bytes(card) for card in cards}
     ceiling = (job.max_gpu_memory or 0) * MIB
     usable = {card: min(size - WORKING_BYTES, ceiling or size) for card, size in free.items()}
     at_home = target.fixed + sum(each.fixed + sum(each.layers) for each in networks[1:])
@@ -71,6 +71,13 @@ def plan(
     while capacity(length) > cells:
         length -= 1
     return Plan(length, min(job.slots or DEFAULT_SLOTS, cells // capacity(length)), homes=layers)
+
+
+def _free_bytes(card: torch.device) -> int:
+    try:
+        return devices.free_bytes(card) or 0
+    except RuntimeError:  # it is too full for a context, or another process has it to itself
+        return 0
 
 
 def _fill(

@@ -1,4 +1,4 @@
-"""Jobs on this machine's CPU, started by the Slurm scripts of docs/gpus.md."""
+"""Jobs on this machine, started by the Slurm scripts of docs/gpus.md."""
 
 import os
 import re
@@ -16,7 +16,7 @@ STAND_INS = {
     "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
     "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
     # Unlike the real one, it leaves a node to find out by itself that the other has failed.
-    "srun": """shift
+    "srun": """while [[ $1 == --* ]]; do shift; done
 SLURM_NODEID=1 "$@" & other=$!
 SLURM_NODEID=0 "$@"; status=$?
 wait $other && exit $status""",
@@ -30,7 +30,7 @@ def free_port():
 
 
 @contextmanager
-def job(folder, *arguments, nodes=1, ranks_a_node=2):
+def job(folder, *arguments, nodes=1, ranks_a_node=2, hides_cards=True):
     commands = folder / "bin"
     commands.mkdir(exist_ok=True)
     for name, text in STAND_INS.items():
@@ -42,13 +42,14 @@ def job(folder, *arguments, nodes=1, ranks_a_node=2):
         PATH=f"{commands}:{os.environ['PATH']}",
         PYTHONPATH=CHECKOUT,
         OMP_NUM_THREADS=1,
-        CUDA_VISIBLE_DEVICES="",
         GLOO_SOCKET_IFNAME="lo",
         PET_LOCAL_ADDR="127.0.0.1",  # torchrun's --local-addr
         MASTER_PORT=free_port(),
         SLURM_NNODES=nodes,
         SLURM_GPUS_ON_NODE=ranks_a_node,
     )
+    if hides_cards:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     with subprocess.Popen(
         ["bash", "-c", script, "job", *map(str, arguments)],
         cwd=folder,

@@ -122,6 +122,7 @@ def mistakes(target, draft, broken):
         "bits": error_of(load, target, quantization_config=dict(load_in_4bit=True)),
         "no GPUs": error_of(load, target, device="cuda"),
         "a card": error_of(load, target, device="cuda:3"),
+        "a type": error_of(load, target, dtype=np.float32),
         "a tensor": error_of(load, broken),
     }
     stream = llm.stream(PROMPT)

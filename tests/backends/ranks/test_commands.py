@@ -27,9 +27,12 @@ def command(name, pair, *flags, degree=2):
     return "-m", "flexspec", name, *models, "--tensor-parallel", degree, *flags
 
 
-def test_generate_reads_and_prints_once_and_exits_cleanly(tmp_path, pair):
+@pytest.mark.gpus(2)
+def test_generate_reads_and_prints_once_and_exits_cleanly(request, tmp_path, pair):
+    """With --gpu, over NCCL."""
+    hides_cards = not request.config.getoption("gpu")
     flags = command("generate", pair, "--prompt-file", "-", "--json", "--mode", "tree")
-    done = jobs.run(tmp_path, *flags, typed="One\nAnd another\n")
+    done = jobs.run(tmp_path, *flags, typed="One\nAnd another\n", hides_cards=hides_cards)
     assert done.returncode == 0, done.stderr
     first, second = map(json.loads, done.stdout.splitlines())
     for each in (first, second):

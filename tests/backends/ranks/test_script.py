@@ -191,6 +191,7 @@ def test_a_mistake_is_every_ranks_error_and_leaves_the_llm_usable(two, pairs):
         "bits": "does not combine with quantization_config",
         "no GPUs": r"the 2 ranks of this node need a GPU each, but torch .* sees 0 GPU",
         "a card": "device is cuda:3, but each rank takes the GPU of its LOCAL_RANK",
+        "a type": "OptionError: dtype must be one of",
         "a tensor": "ModelError: .*down_proj.weight has shape",
         "one node": "BackendError: rank 1: this node has no folder",
         "one card": r"OutOfMemoryError: .* 1 MiB .* free on each rank.*raise tensor_parallel",
@@ -216,6 +217,7 @@ def test_a_failed_pass_on_one_rank_ends_those_that_are_stuck_in_a_collective(two
     cause = "rank 1 failed with OutOfMemoryError: the card is full"
     assert two.done.stdout.count(f"BackendError: {cause}") == 2
     assert two.done.stderr.count(f"flexspec: error: {cause}") == 1
+    assert "lower max_batch" in two.done.stderr
     assert two.done.returncode != 0
 
 

@@ -1,5 +1,6 @@
 """Ranks that leave, fall silent or never come. Threads play them, over a store on loopback."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,11 @@ def test_a_rank_whose_script_ends_early(rank, lost):
     rank(lost).close()
     with pytest.raises(BackendError, match=f"rank {lost} has ended, and rank {1 - lost} still"):
         rank(1 - lost).together({}, int)
+
+
+def test_a_result_that_is_larger_than_a_value_of_the_store(rank):
+    large = random.Random(0).randbytes(9 * 2**20)
+    assert all(each.result() == large for each in call_on_both(rank(0), rank(1), lambda: large))
 
 
 def test_a_rank_that_never_joins(rank, monkeypatch):

@@ -6,8 +6,11 @@ import transformers
 from flexspec import LLM, BackendError, ModelError, OptionError
 from flexspec.backends import Job
 from flexspec.backends.torch import config as configs
+from flexspec.backends.torch import memory
+from flexspec.backends.torch.sizes import measure
 from flexspec.backends.torch.split import plan_for
 from flexspec.checkpoints import Checkpoint
+from tests.support.models import save_zeros
 
 QWEN3_32B = dict(num_attention_heads=64, num_key_value_heads=8, intermediate_size=25600)
 FP8 = dict(quantization_config=dict(quant_method="fp8"))
@@ -36,6 +39,17 @@ def plan(folder, model_type, degree, **settings):
 def test_refusals(tmp_path, model_type, degree, settings, error, message):
     with pytest.raises(error, match=message):
         plan(tmp_path, model_type, degree, **settings)
+
+
+@pytest.mark.parametrize(("free_gib", "asked", "slots"), [(80, None, 8), (40, None, 4), (40, 8, 8)])
+def test_ranks_start_with_the_slots_that_fit(tmp_path, free_gib, asked, slots):
+    # Under 1 GiB of weights on each rank, and 7.5 for a cache of 4,096 tokens and its spare cells.
+    share = plan(tmp_path, "llama", 2, dtype="float16").share
+    checkpoint = Checkpoint(str(save_zeros(tmp_path, num_hidden_layers=2)))
+    sizes = measure(checkpoint, configs.read_config(checkpoint), "float16", None, share)
+    job = Job([checkpoint], slots=asked, tensor_parallel=2)
+    found = memory.plan(job, 40960, [sizes], 6 * 2**30 // 4096, free_gib * 2**30)
+    assert (found.max_length, found.slots) == (40960, slots)
 
 
 def test_an_older_transformers_is_told_to_upgrade(tmp_path, monkeypatch):

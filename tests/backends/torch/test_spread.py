@@ -159,3 +159,17 @@ def test_real_shapes(tmp_path, monkeypatch):
     assert list(Counter(plan.homes).values()) == [12, 12, 12, 12]
     with pytest.raises(OutOfMemoryError, match=r"on 2 cards: 5\d\d\d\d MiB"):
         spread.plan(*planning, [card(i) for i in range(2)])
+
+
+def test_a_card_that_cannot_be_opened_counts_as_full(cards, monkeypatch, tiny):
+    cards(100, 100)
+    usual = devices.free_bytes
+
+    def free_bytes(device):
+        if device.index == 1:
+            raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
+        return usual(device)
+
+    monkeypatch.setattr(devices, "free_bytes", free_bytes)
+    with pytest.raises(OutOfMemoryError, match=r" 0 MiB on \w+:1"):
+        LLM(tiny(), backend="torch", pipeline_parallel=2)

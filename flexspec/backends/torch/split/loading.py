@@ -21,7 +21,7 @@ from ..weights import load_network
 from .plan import Split
 from .replay import LeadingModel, shards
 
-_loads = count()
+_loads, _groups = count(), count()
 
 
 def device_of(team: Team, job: Job) -> torch.device:
@@ -39,7 +39,8 @@ def device_of(team: Team, job: Job) -> torch.device:
 
 def least_free_bytes(team: Team, target: Checkpoint) -> int | None:
     """Of the ranks' cards. Each rank must find the weights, too."""
-    found = [size for size in team.on_each(_free_bytes, target) if size is not None]
+    team.on_each(_find_weights, target)
+    found = [size for size in team.on_each(_connect_and_measure) if size is not None]
     return min(found, default=None)
 
 
@@ -80,13 +81,23 @@ def _checked_device(team: Team, asked: str) -> torch.device:
     return device
 
 
-def _free_bytes(team: Team, target: Checkpoint) -> int | None:
+def _find_weights(team: Team, target: Checkpoint) -> None:
     if not target.folder.is_dir():
         raise BackendError(f"this node has no folder {target.folder}: use a shared file system")
     target.open_tensors()
+
+
+def _connect_and_measure(team: Team) -> int | None:
+    """A first sum makes NCCL take its memory, and shows a broken link before weights are read."""
     gc.collect()  # a closed model's split layers refer to themselves
     if (device := _own_device(team)).type == "cuda":
         torch.cuda.set_device(device)
+    with team.collectives():
+        if not distributed.is_initialized():
+            _start_process_group(team, device)
+        distributed.all_reduce(total := torch.ones(1, device=device))
+        if total.item() != len(team.ranks):
+            raise BackendError("a sum over the ranks came out wrong: try NCCL_P2P_DISABLE=1")
     return devices.free_bytes(device)
 
 
@@ -100,9 +111,6 @@ def _load_shard(
     slots: int,
 ) -> None:
     device = _own_device(team)
-    if not distributed.is_initialized():
-        with team.collectives():
-            _start_process_group(team, number, device)
     with _progress_bars(team.is_leader):
         network = load_network(checkpoint, config, dtype, device, None, split=settings)
     shard = TreeModel(checkpoint.name, network, context(config), slots, windows(config))
@@ -110,15 +118,14 @@ def _load_shard(
     team.held.append(shard)
 
 
-def _start_process_group(team: Team, number: int, device: torch.device) -> None:
+def _start_process_group(team: Team, device: torch.device) -> None:
     """Of the team alone, since transformers splits over the whole default group."""
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         # Its own connection, which NCCL's threads use while this rank waits for an order.
-        store=part_of(team.store.clone(), f"group-{number}"),
+        store=part_of(team.store.clone(), f"group-{next(_groups)}"),
         rank=team.ranks.index(team.place.rank),
         world_size=len(team.ranks),
-        device_id=device if device.type == "cuda" else None,
     )
     team.at_clean_exit.callback(_end_process_group)
 

@@ -14,7 +14,10 @@ from ..families import SPLIT_TYPES
 from ..quantization import stored_quantization
 from ..sizes import Share, skeleton
 
-_INSTEAD = "Without torchrun, pipeline_parallel spreads its layers over GPUs"
+_INSTEAD = (
+    "Without torchrun, pipeline_parallel spreads its layers over GPUs, and the engine splits any "
+    "model that it runs"
+)
 _COUNTS = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
 _KEY_MAKERS = (".k_proj", ".query_key_value")
 # The axis of a weight that each of the plans' styles cuts.
