@@ -96,14 +96,17 @@ def test_the_card_is_what_the_options_say():
     assert on_device(*options, "--", sys.executable, "-c", script) == "True 120 85000\n"
 
 
-def generating(model, count):
-    call = f"flexspec.generate([1], model={model!r}, draft={model!r}, max_new_tokens={count})"
+def generating(model, count, **options):
+    options |= dict(model=model, draft=model, max_new_tokens=count)
+    call = f"flexspec.generate([1], **{options})"
     return [sys.executable, "-c", f"import flexspec; print(len({call}.token_ids))"]
 
 
-def test_no_compute_still_gives_valid_ids(engine_arch, tiny):
+@pytest.mark.parametrize("tree", [None, [2, 1, 1, 1]])
+def test_no_compute_still_gives_valid_ids(engine_arch, tiny, tree):
+    """Every rank holds the same id, so a tree's branches fall together."""
     options = [f"--arch={engine_arch}", "--no-compute"]
-    assert on_device(*options, "--", *generating(str(tiny()), 50)) == "50\n"
+    assert on_device(*options, "--", *generating(str(tiny()), 50, tree=tree)) == "50\n"
 
 
 def test_it_finds_its_tools_whatever_the_commands_path(engine_arch, tiny, tmp_path):

@@ -51,7 +51,12 @@ class Draft:
         places = self.shape.children[place]
         nodes = self.tree.add(node, Proposal(choices.tokens[: len(places)], choices.drawn_from))
         self.nodes.update(nodes)
-        return [pair for pair in zip(places, nodes, strict=False) if self.shape.children[pair[0]]]
+        # Scores that are not numbers can name a token twice, and its node grows only once.
+        return [
+            (place, node)
+            for rank, (place, node) in enumerate(zip(places, nodes, strict=False))
+            if self.shape.children[place] and nodes.index(node) == rank
+        ]
 
 
 class Drafter:

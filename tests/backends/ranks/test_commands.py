@@ -52,7 +52,7 @@ def test_spec_infer_writes_each_record_once(tmp_path, pair):
     done = jobs.run(tmp_path, *flags.split())
     assert done.returncode == 0, done.stderr
     [record], [_] = records(tmp_path / "out.txt"), profiles(done.stdout)
-    assert record.ids[2:] == reference.greedy(pair[0], record.ids[:2], COUNT)
+    assert record.ids[-COUNT:] == reference.greedy(pair[0], record.ids[:-COUNT], COUNT)
     assert record.steps < COUNT
 
 
