@@ -1,5 +1,5 @@
 // One card's share of a model: its memory and its launches. The card must be current.
-// backends/flexflow/layout.py plans for the same allocations.
+// backends/flexflow/tuned_layout.py plans for the same allocations.
 #pragma once
 
 #include "batch_writer.h"
