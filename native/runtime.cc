@@ -13,6 +13,7 @@
 
 #include "flexflow/mapper.h"
 #include "tasks.h"
+#include "waiting.h"
 
 namespace flexspec {
 namespace {
@@ -123,13 +124,6 @@ class RuntimeThread {
   std::queue<std::packaged_task<void()>> jobs_;
   std::thread thread_;
 };
-
-// Second by second, so that the time for which a job is suspended does not count.
-bool ends_within(std::future<void> const& work, int seconds) {
-  while (seconds-- > 0)
-    if (work.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return true;
-  return false;
-}
 
 std::mutex state_mutex;
 // Never destroyed: a process that exits without stop_runtime must not wait for the thread.

@@ -7,6 +7,8 @@
 #include <string>
 #include <thread>
 
+#include "../waiting.h"
+
 namespace {
 
 // Python has opened the library by its path, so that its name alone finds it.
@@ -65,7 +67,6 @@ std::vector<ncclComm_t> flexspec::connect_cards(int first_gpu, int count, int pa
   });
   auto result = task.get_future();
   std::thread(std::move(task)).detach();
-  for (int tick = 0; tick < patience; tick++)
-    if (result.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return result.get();
-  throw nccl_silence(patience);
+  if (!ends_within(result, patience)) throw nccl_silence(patience);
+  return result.get();
 }

@@ -73,7 +73,8 @@ class Layout(ABC):
         sizes = [self._held_bytes(shard) - self._offloaded_bytes(shard) for shard in self._shards]
         for drafter in self.shapes[1:]:
             sizes[0] += self._held_bytes(*Split().shards(self.as_held(drafter)))
-        return [whole_mib(self.FIXED_BYTES + size) + self.staging_mib for size in sizes]
+        staging_mib = self.staging_mib
+        return [whole_mib(self.FIXED_BYTES + size) + staging_mib for size in sizes]
 
     @property
     def pool_mib(self) -> int:
