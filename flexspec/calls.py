@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from .checkpoints import Checkpoint
 from .decoding import Distribution, Request, Shape, Step, Stopping, make_verifier
-from .errors import OptionError
+from .errors import CacheFullError, OptionError, PromptError
 from .models import Models
 from .options import DecodeOptions
 from .result import Piece, Result, Stats, StepStats
@@ -25,6 +25,17 @@ class Call:
         widths = self._speculation.widths
         self._shape = None if widths is None else Shape.from_widths(widths)
         self._stop_ids = _stop_ids(options, models.target, models.decoder.target.vocab_size)
+
+    def require_room(self, prompt: list[int], label: str) -> None:
+        """Refuses a request that is certain to outgrow the KV cache."""
+        options, loaded = self._options, self._models.loaded
+        least = 1 if self._stop_ids or options.stop else options.max_new_tokens
+        needed = min(len(prompt) + least, loaded.max_length)
+        if loaded.cache_tokens and needed > loaded.cache_tokens:
+            raise PromptError(
+                f"{label} needs {needed} tokens with its output, and the KV cache has room for "
+                f"{loaded.cache_tokens}. {CacheFullError.REMEDY}"
+            )
 
     def pieces(
         self, prompts: Sequence[list[int]], seed_offsets: Sequence[int] | None = None

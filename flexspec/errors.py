@@ -26,6 +26,15 @@ class OutOfMemoryError(BackendError):
     """The models do not fit in the memory that is free or allowed."""
 
 
+class CacheFullError(OutOfMemoryError):
+    """A KV cache cannot grow as far as a pass needs. The pass has changed nothing."""
+
+    REMEDY = (
+        "Shorten the prompt or lower max_new_tokens. To make room, free the GPU of other work, use "
+        "more GPUs, or set max_length with offload=True or a greater max_gpu_memory."
+    )
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     logging.getLogger("flexspec").warning(f"flexspec: {message}")

@@ -22,7 +22,7 @@ Stream = Generator[Piece, None, None]
 
 
 class _Lease:
-    """Keeps a child process alive. Only an open LLM and its open streams hold it.
+    """Keeps the engine's memory, or a child process. Only an open LLM and its open streams hold it.
 
     The models themselves would not do: a traceback, which a notebook keeps, refers to them.
     """
@@ -146,10 +146,7 @@ class LLM:
         return models
 
     def close(self) -> None:
-        """Let go of the models, once open streams end.
-
-        A child process ends, and frees its GPU memory. An engine in this process keeps its own.
-        """
+        """Free the models, once open streams end. Upstream's kernels need `isolate` for that."""
         self._models = None
         self._lease = None
         self._ranks.close()
@@ -171,6 +168,8 @@ def _start(
         prompts.encode(each, prompts.name(i, several, kind), models.target, vocab, max_length)
         for i, each in enumerate(given)
     ]
+    for i, ids in enumerate(encoded):
+        call.require_room(ids, prompts.name(i, several, kind))
     return call.pieces(encoded)
 
 

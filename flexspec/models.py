@@ -30,7 +30,7 @@ class Models:
         """Among the drafts, None is n-gram lookup."""
         model = loaded.models[0]
         drafters = [drafter_for(each, model) if each else NgramDrafter() for each in drafts]
-        scheduler = Scheduler(loaded.slots)
+        scheduler = Scheduler(loaded.slots, loaded.cache_tokens)
         if loaded.shared_through:
             scheduler = _shared_schedulers.setdefault(loaded.shared_through, scheduler)
         return cls(target, loaded, Decoder(model, drafters, max_batch), scheduler)

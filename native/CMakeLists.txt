@@ -29,8 +29,9 @@ add_subdirectory(tuned)
 add_library(nccl OBJECT nccl/nccl.cc)
 target_include_directories(nccl SYSTEM PRIVATE ${FF_CUDA_INCLUDES})
 
-add_library(flexspec_engine SHARED
-  all_reduce.cc engine.cc graphs.cc runtime.cc tasks.cu tree_batch.cc)
+add_library(flexspec_engine SHARED passes.cc
+  upstream/all_reduce.cc upstream/engine.cc upstream/footprint.cc upstream/graphs.cc
+  upstream/runtime.cc upstream/tasks.cu upstream/tree_batch.cc)
 target_link_libraries(flexspec_engine PRIVATE
   tuned nccl flexflow legion "${FF_CUDART}" "${FF_CUBLAS}" pthread rt ${CMAKE_DL_LIBS})
 target_link_options(flexspec_engine PRIVATE -s LINKER:--gc-sections LINKER:--no-undefined)

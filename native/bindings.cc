@@ -2,15 +2,15 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
+#include <map>
 #include <mutex>
 #include <optional>
 
 #include "engine.h"
-#include "tuned/tuned.h"
 
 namespace py = pybind11;
-using namespace py::literals;
 using namespace flexspec;
 
 namespace {
@@ -19,23 +19,10 @@ template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 using Integers = Array<int32_t>;
 
-std::vector<int32_t> to_vector(Integers const& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
-void require_contiguous(py::array const& array) {
-  if (!(array.flags() & py::array::c_style)) throw py::value_error("the array must be contiguous");
-}
-
-// Of an array, or more slowly of any sequence.
-std::vector<int32_t> integers(py::handle values) {
-  if (Integers::check_(values)) return to_vector(py::reinterpret_borrow<Integers>(values));
-  return values.cast<std::vector<int32_t>>();
-}
-
-// One thread at a time is in the tuned path, and stays in it until it has the GIL again. So once
+// One thread at a time is in the engine, and stays in it until it has the GIL again. So once
 // `stop` has taken the turn for good, no daemon thread can return into a Python that is ending.
 std::recursive_mutex turn;
+bool has_stopped = false;
 
 class InTurn {
  public:
@@ -46,135 +33,141 @@ class InTurn {
   py::gil_scoped_release unlocked_;
 };
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+// Python's reference to a model, whose end frees it.
+struct Handle {
+  std::shared_ptr<Model> model;
+  pid_t process = getpid();
 
-// `Where` is the model's number, and on the tuned path also the card's.
-template <class Guard, auto set, class... Where>
-void set_weight_from(Where... where, std::string const& layer, py::array const& weight,
-                     bool is_bias) {
-  require_contiguous(weight);
-  void const* const data = weight.data();
-  size_t const bytes = weight.nbytes();
-  Guard const guard;
-  set(where..., layer, is_bias, data, bytes);
+  ~Handle() {
+    if (has_stopped || getpid() != process) {
+      new auto(std::move(model));  // a fork must not call CUDA, and an exit need not
+    } else {
+      InTurn const guard;
+      model.reset();
+    }
+  }
+};
+
+// Copies the attribute of the same name from the Python object `from`.
+#define READ(field) to.field = from.attr(#field).cast<decltype(to.field)>()
+
+Description to_description(py::handle from) {
+  std::map<std::string, Type> const types = {
+      {"float32", Type::kFloat32}, {"float16", Type::kFloat16}, {"bfloat16", Type::kBfloat16}};
+  Description to{types.at(from.attr("dtype").cast<std::string>())};
+  READ(fp8), READ(vocab), READ(hidden), READ(intermediate), READ(layers), READ(heads);
+  READ(kv_heads), READ(head_size), READ(layer_norm), READ(head_norms), READ(gated), READ(qkv_bias);
+  READ(out_bias), READ(mlp_bias), READ(tied_head), READ(norm_epsilon), READ(positions);
+  READ(position_offset), READ(windows);
+  py::object const rope = from.attr("rope");
+  from = rope;
+  READ(frequencies), READ(rotary_scale), READ(llama3_rope);
+  return to;
+}
+
+Settings to_settings(py::handle from) {
+  Settings to;
+  READ(gpu), READ(tensor), READ(pipeline), READ(patience), READ(slots), READ(max_length);
+  READ(tree_nodes), READ(cache_tokens), READ(rows), READ(graphs), READ(graph_upload);
+  return to;
+}
+
+// Each of `specs` is a tuple of a ModelSpec's fields, and each share one of a Share's.
+Specs to_specs(py::list const& specs) {
+  Specs to;
+  for (auto const& [description, shares, twin] :
+       specs
+           .cast<std::vector<std::tuple<py::object, std::vector<std::array<int, 8>>, Handle*>>>()) {
+    to.push_back({to_description(description), {}, twin ? twin->model.get() : nullptr});
+    for (auto const& fields : shares)
+      to.back().shares.push_back(std::apply([](auto... each) { return Share{each...}; }, fields));
+  }
+  return to;
+}
+
+py::list measure(Engine const& engine, py::handle settings, py::list const& specs) {
+  py::list cards;
+  for (auto const [on_card, offloaded] : engine.measure(to_settings(settings), to_specs(specs)))
+    cards.append(py::make_tuple(on_card, offloaded));
+  return cards;
+}
+
+std::vector<std::unique_ptr<Handle>> load(Engine const& engine, py::handle settings,
+                                          py::list const& specs) {
+  Settings const own_settings = to_settings(settings);
+  Specs const own_specs = to_specs(specs);
+  std::vector<std::unique_ptr<Handle>> handles;
+  InTurn const guard;
+  for (auto const& model : engine.load(own_settings, own_specs))
+    handles.emplace_back(new Handle{model});
+  return handles;
+}
+
+void require_contiguous(py::array const& array) {
+  if (!(array.flags() & py::array::c_style)) throw py::value_error("the array must be contiguous");
+}
+
+void set_weight(Handle& handle, std::string const& name, std::vector<py::array> const& arrays) {
+  std::vector<std::string_view> parts;
+  for (py::array const& array : arrays) {
+    require_contiguous(array);
+    parts.emplace_back(static_cast<char const*>(array.data()), array.nbytes());
+  }
+  InTurn const guard;
+  handle.model->set_weight(name, parts);
+}
+
+// Of an array, or more slowly of any sequence.
+std::vector<int32_t> integers(py::handle values) {
+  if (!Integers::check_(values)) return values.cast<std::vector<int32_t>>();
+  auto const array = py::reinterpret_borrow<Integers>(values);
+  return {array.data(), array.data() + array.size()};
 }
 
 // Each of `works` is a tuple of an Extension's fields, which costs Python less than an object.
-py::tuple forward_tuned(int model, py::list const& works, int top_k,
-                        std::optional<py::array> logits) {
-  std::vector<tuned::Extension> extensions;
+py::tuple forward(Handle& handle, py::list const& works, int top_k,
+                  std::optional<py::array> logits) {
+  std::vector<Extension> extensions;
   py::ssize_t rows = 0;
   for (py::handle each : works) {
     auto const work = each.cast<py::tuple>();
     extensions.push_back({work[0].cast<int>(), work[1].cast<int>(), integers(work[2]),
                           integers(work[3]), integers(work[4]),
-                          work[5].cast<decltype(tuned::Extension::moves)>()});
+                          work[5].cast<decltype(Extension::moves)>()});
     rows += extensions.back().asked.size();
   }
   if (logits) require_contiguous(*logits);
   Integers ids({rows, py::ssize_t(top_k)});
   Array<float> logprobs({rows, py::ssize_t(top_k)});
-  tuned::Scores const scores{top_k, ids.mutable_data(), logprobs.mutable_data(),
-                             logits ? logits->mutable_data() : nullptr};
+  Scores const scores{top_k, ids.mutable_data(), logprobs.mutable_data(),
+                      logits ? logits->mutable_data() : nullptr};
   std::string capture_failure;
   {
     InTurn const guard;
-    capture_failure = tuned::forward(model, extensions, scores);
+    capture_failure = handle.model->forward(extensions, scores);
   }
   return py::make_tuple(ids, logprobs, capture_failure);
 }
 
-void bind_tuned(py::module_ module) {
-  module.def(
-      "start",
-      [](int gpu, int tensor, int pipeline, int patience, int slots, int cells, int tree_nodes,
-         int rows, bool graphs, bool graph_upload) {
-        tuned::start({gpu, tensor, pipeline, patience, slots, cells, tree_nodes, rows, graphs,
-                      graph_upload});
-      },
-      "gpu"_a, "tensor"_a, "pipeline"_a, "patience"_a, "slots"_a, "cells"_a, "tree_nodes"_a,
-      "rows"_a, "graphs"_a, "graph_upload"_a, py::call_guard<InTurn>());
-  module.def("stop", [] { turn.lock(); }, WithoutGil());
-  module.def("add_llama", &tuned::add_llama, py::call_guard<InTurn>());
-  module.def("add_opt", &tuned::add_opt, py::call_guard<InTurn>());
-  module.def("prepare", &tuned::prepare, py::call_guard<InTurn>());
-  module.def("set_weight", &set_weight_from<InTurn, tuned::set_weight, int, int>);
-  module.def("forward", &forward_tuned);
-}
-
-void bind_upstream(py::module_ module) {
-  py::class_<Segment>(module, "Segment")
-      .def(py::init([](int slot, int committed, Integers parents, int resident, Integers tokens,
-                       Integers positions) {
-             return Segment{slot,     committed,         to_vector(parents),
-                            resident, to_vector(tokens), to_vector(positions)};
-           }),
-           "slot"_a, "committed"_a, "parents"_a, "resident"_a, "tokens"_a, "positions"_a);
-
-  py::class_<Move>(module, "Move").def(py::init<int, int, int>(), "slot"_a, "source"_a, "to"_a);
-  py::class_<Spread>(module, "Spread")
-      .def(py::init<int, std::vector<int>>(), "shards"_a, "later_stages"_a);
-
-  module.def(
-      "start",
-      [](int gpu, int cards, int slots, int cells, int rows, int pool_mib, int offloaded_mib,
-         int staging_mib, int patience) {
-        start({gpu, cards, slots, cells, rows, pool_mib, offloaded_mib, staging_mib, patience});
-      },
-      "gpu"_a, "cards"_a, "slots"_a, "cells"_a, "rows"_a, "pool_mib"_a, "offloaded_mib"_a,
-      "staging_mib"_a, "patience"_a, WithoutGil());
-  module.def("stop", &stop, WithoutGil());
-  module.def("add_llama", &add_llama, WithoutGil());
-  module.def("add_opt", &add_opt, WithoutGil());
-  module.def("prepare", &prepare, WithoutGil());
-  module.def("set_weight", &set_weight_from<py::gil_scoped_release, set_weight, int>);
-
-  module.def(
-      "forward", [](int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,
-                    Integers const& rows, int top_k, std::optional<py::array> logits) {
-        if (logits) require_contiguous(*logits);
-        Integers ids({rows.size(), py::ssize_t(top_k)});
-        Array<float> logprobs({rows.size(), py::ssize_t(top_k)});
-        Readback const readback{to_vector(rows), top_k, ids.mutable_data(), logprobs.mutable_data(),
-                                logits ? logits->mutable_data() : nullptr};
-        {
-          py::gil_scoped_release unlocked;
-          forward(model, segments, moves, readback);
-        }
-        return py::make_tuple(ids, logprobs);
-      });
+void stop() {
+  turn.lock();
+  has_stopped = true;
+  for (Engine const& engine : {kTuned, kUpstream}) engine.stop();
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_engine, module) {
-  py::class_<LlamaShape>(module, "LlamaShape")
-      .def(py::init([](int vocab, int hidden, int intermediate, int layers, int heads,
-                       int head_size, bool half, int offloaded_layers, int kv_heads, float epsilon,
-                       float theta, float factor, float low, float high, int context) {
-             Shape const shape{vocab, hidden,    intermediate, layers,
-                               heads, head_size, half,         offloaded_layers};
-             return LlamaShape{shape, kv_heads, epsilon, theta, factor, low, high, context};
-           }),
-           "vocab"_a, "hidden"_a, "intermediate"_a, "layers"_a, "heads"_a, "head_size"_a, "half"_a,
-           "offloaded_layers"_a, "kv_heads"_a, "norm_epsilon"_a, "rope_theta"_a, "rope_factor"_a,
-           "rope_low_frequency"_a, "rope_high_frequency"_a, "rope_original_context"_a);
-
-  py::class_<OptShape>(module, "OptShape")
-      .def(py::init([](int vocab, int hidden, int intermediate, int layers, int heads,
-                       int head_size, bool half, int offloaded_layers, int positions, int offset) {
-             Shape const shape{vocab, hidden,    intermediate, layers,
-                               heads, head_size, half,         offloaded_layers};
-             return OptShape{shape, positions, offset};
-           }),
-           "vocab"_a, "hidden"_a, "intermediate"_a, "layers"_a, "heads"_a, "head_size"_a, "half"_a,
-           "offloaded_layers"_a, "positions"_a, "position_offset"_a);
-
-  auto const path = [&](char const* name) {
-    py::module_ submodule = module.def_submodule(name);
-    for (char const* shape : {"LlamaShape", "OptShape"}) submodule.attr(shape) = module.attr(shape);
-    return submodule;
-  };
-  bind_tuned(path("tuned"));
-  bind_upstream(path("upstream"));
+  py::call_guard<InTurn> const in_turn;
+  py::register_exception<CacheFull>(module, "CacheFull");
+  py::class_<Handle>(module, "Model")
+      .def("set_weight", &set_weight)
+      .def(
+          "prepare", [](Handle& handle) { handle.model->prepare(); }, in_turn)
+      .def("forward", &forward)
+      .def("release", [](Handle& handle, int slot) { handle.model->release(slot); }, in_turn);
+  py::class_<Engine>(module, "Engine").def("measure", &measure).def("load", &load);
+  module.attr("tuned") = kTuned;
+  module.attr("upstream") = kUpstream;
+  module.def("stop", &stop, py::call_guard<py::gil_scoped_release>());
 }

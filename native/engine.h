@@ -1,95 +1,142 @@
-// FlexFlow's forward pass over token trees. Legion starts once per process and aborts on what it
-// dislikes, so callers check ids, lengths and memory first. Calls may come from any thread.
+// The engine's one interface: size models, load them, run passes over token trees, free them.
+// Calls may come from any thread, but only one at a time. A full card throws std::bad_alloc.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #pragma GCC visibility push(default)
 namespace flexspec {
 
-// Shared by every model in the process.
-struct Limits {
-  int gpu;       // CUDA's index of the first card
-  int cards;     // with consecutive indices
-  int slots;     // requests with a KV cache
-  int cells;     // KV entries per slot
-  int rows;      // tokens per pass
-  int pool_mib;  // on each card
-  // Pinned host memory for offloaded matrices, and the part of the pool that each visits in turn.
-  int offloaded_mib, staging_mib;
-  int patience;  // seconds after which a pass that is stuck ends the process, or 0 for never
-};
+enum class Type { kFloat32, kFloat16, kBfloat16 };
 
-struct Shape {
-  int vocab, hidden, intermediate, layers, heads, head_size;
-  bool half;
-  int offloaded_layers;  // the matrices of a stage's last ones stay in host memory
-};
+constexpr size_t bytes_of(Type type) { return type == Type::kFloat32 ? 4 : 2; }
 
-struct OptShape : Shape {
-  int positions;
-  int position_offset;  // unused rows at the start of the position table
-};
+// An FP8 matrix has a scale for each square of this side.
+constexpr int kScaleBlock = 64;
 
-struct LlamaShape : Shape {
-  int kv_heads;  // upstream's kernels want them repeated to the number of heads
+// What a decoder is. backends/flexflow/description.py explains the fields, and names the weights.
+struct Description {
+  Type type;
+  bool fp8;
+  int vocab, hidden, intermediate, layers, heads, kv_heads, head_size;
+  bool layer_norm, head_norms, gated, qkv_bias, out_bias, mlp_bias, tied_head;
   float norm_epsilon;
-  float rope_theta;
-  // Llama 3's frequency scaling; a factor of 1 turns it off.
-  float rope_factor, rope_low_frequency, rope_high_frequency;
-  int rope_original_context;
+  int positions, position_offset;
+  std::vector<int> windows;
+  std::vector<float> frequencies;
+  float rotary_scale;
+  std::vector<float> llama3_rope;
+
+  // bfloat16's 8 bits would make the best logits tie.
+  Type logits_type() const { return type == Type::kFloat16 ? type : Type::kFloat32; }
 };
 
-// How a model lies on the cards, from the first one on. A stage takes `shards` of them, and each of
-// those has a part of every matrix in the stage's layers. Embeddings and the head stay whole.
-struct Spread {
-  int shards = 1;
-  std::vector<int> later_stages;  // the first layer of each
-
-  int stages() const { return 1 + later_stages.size(); }
+// One card's part of a model.
+struct Share {
+  int first_layer, layers;
+  int offloaded_layers;  // the matrices of its last ones stay in host memory
+  int heads, kv_heads, intermediate;
+  int first_token, vocab;
 };
 
-// One slot's share of a pass. Its cache holds `committed` cells, then the nodes of a tree.
-struct Segment {
+class Model;
+
+struct ModelSpec {
+  Description description;
+  std::vector<Share> shares;  // one, for the first card, or one for each card, stage by stage
+  Model const* twin;          // null, or a model of the same spec that lends its weights
+};
+
+// Shared by the models of one load.
+struct Settings {
+  int gpu;           // CUDA's index of the first card; the others follow it
+  int tensor;        // cards in a stage
+  int pipeline;      // stages
+  int patience;      // seconds after which a pass whose cards wait for each other has failed
+  int slots;         // requests with a KV cache
+  int max_length;    // of a slot's text
+  int tree_nodes;    // that may follow it
+  int cache_tokens;  // of all slots' texts together, where the KV cache is a pool
+  int rows;          // tokens per pass, a multiple of 32
+  bool graphs, graph_upload;
+
+  int cells() const { return max_length + tree_nodes; }
+};
+
+// The bytes that a load takes for one card, with its KV caches full.
+struct Footprint {
+  size_t on_card, offloaded;
+};
+
+// New nodes for one slot, whose cache holds `committed` cells and then the nodes of a tree.
+struct Extension {
   int slot;
   int committed;
-  // Of every node, old and new; -1 is the committed text. Empty if the nodes form a chain.
-  std::vector<int32_t> parents;
-  int resident;  // nodes that earlier passes left in the cache
-  std::vector<int32_t> tokens, positions;
+  std::vector<int32_t> parents;  // of every node, old and new; -1 is the committed text
+  std::vector<int32_t> tokens;   // of the new nodes
+  std::vector<int32_t> asked;    // which of `tokens` to score, in ascending order
+  // Cells to copy, as source and destination. They move in order, before anything is written.
+  std::vector<std::array<int32_t, 2>> moves;
 };
 
-// Copies a cell within a slot. Moves apply in order, before the pass writes anything.
-struct Move {
-  int slot, from, to;
-};
-
-// What to bring back from a pass, into the caller's memory.
-struct Readback {
-  std::vector<int32_t> rows;
+// The caller's memory, with an entry for each row asked, in order.
+struct Scores {
   int top_k;
   int32_t* ids;     // [rows][top_k], best first; a tie goes to the lower id
   float* logprobs;  // [rows][top_k]
-  void* logits;     // [rows][vocab] in the model's type, or null
+  void* logits;     // [rows][vocab] in the logits' type, or null
+
+  // Moves on past rows that have been written.
+  void skip(size_t rows, Description const& decoder) {
+    ids += rows * top_k, logprobs += rows * top_k;
+    size_t const row_bytes = decoder.vocab * bytes_of(decoder.logits_type());
+    if (logits) logits = static_cast<char*>(logits) + rows * row_bytes;
+  }
 };
 
-void start(Limits const& limits);
-// For the end of the process: calls from other threads never return after it.
-void stop();
+// The KV cache cannot grow as far as a call needs. Nothing has changed.
+struct CacheFull : std::runtime_error {
+  explicit CacheFull(size_t cells) : runtime_error(std::to_string(cells)) {}
+};
 
-// A model is added, given each weight once, prepared, and then run. It cannot be unloaded.
-int add_llama(LlamaShape const& shape, Spread const& spread);
-int add_opt(OptShape const& shape, Spread const& spread);
-// `data` holds each shard's part in turn, or else one part, which all of them get.
-void set_weight(int model, std::string const& layer, bool is_bias, void const* data, size_t bytes);
-void prepare(int model);
+// A model is given each weight, prepared, and then run.
+class Model {
+ public:
+  virtual ~Model() = default;
 
-// Segments come in ascending slot order.
-void forward(int model, std::vector<Segment> const& segments, std::vector<Move> const& moves,
-             Readback const& readback);
+  // `parts` has the bytes for each card of a stage.
+  virtual void set_weight(std::string const& name, std::vector<std::string_view> const& parts) = 0;
+  virtual void prepare() {}
+  // Takes as many passes as the rows need. If the capture of a CUDA graph fails, it returns the
+  // reason, and goes on without graphs.
+  virtual std::string forward(std::vector<Extension> const& extensions, Scores scores) = 0;
+  // The slot's cells are no longer needed.
+  virtual void release(int slot) {}
+};
+
+using Specs = std::vector<ModelSpec>;
+using Models = std::vector<std::shared_ptr<Model>>;
+
+struct Engine {
+  // For each card, without touching it.
+  std::vector<Footprint> (*measure)(Settings const&, Specs const&);
+  Models (*load)(Settings const&, Specs const&);
+  // For the end of the process.
+  void (*stop)();
+};
+
+// Our own kernels and cuBLAS, on one stream a card. A model owns its memory.
+extern Engine const kTuned;
+// FlexFlow on Legion, which starts once in a process and frees nothing: every later load gets the
+// first one's models. Legion aborts on what it dislikes, so callers check memory first.
+extern Engine const kUpstream;
 
 }  // namespace flexspec
 #pragma GCC visibility pop

@@ -73,7 +73,7 @@ class Process:
             )
 
     def close(self) -> None:
-        """Ends a child."""
+        """Frees the models, or ends the child that holds them."""
 
 
 @dataclass(frozen=True)
@@ -95,3 +95,5 @@ class Loaded:
     """cpu or cuda:N. The first card, if there are several."""
     cards: tuple[int, ...] = ()
     """The GPUs that this process drives, if there are several."""
+    cache_tokens: int | None = None
+    """What the texts of all slots can have together, if they share a pool."""

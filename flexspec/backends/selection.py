@@ -1,7 +1,6 @@
 """Which backend runs a job, and in which process."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -13,14 +12,13 @@ from . import flexflow, isolated, ranks
 from .forks import inherits_cuda
 from .job import Job, Loaded
 
-_ENGINE_KEEPS_MEMORY = (
-    "The engine of an earlier load keeps its GPU memory until its process ends, even after "
+_LEGION_KEEPS_MEMORY = (
+    "An earlier load on upstream's kernels keeps its GPU memory until its process ends, even after "
     "close(): restart, and load that model with isolate=True, so that closing frees the card."
 )
 
-# Of two threads that load at once, only one can be the first.
-_placing = threading.Lock()
-_has_engine = False
+# A load plans with the memory that is free, so two take turns.
+_loading = threading.Lock()
 
 
 def load(requested: str, job: Job) -> Loaded:
@@ -35,10 +33,13 @@ def load(requested: str, job: Job) -> Loaded:
         backend = choose(requested, job)
         if backend == "torch":
             return _load_here(backend, job)
-        return _engine_or_torch(requested, job, _load_on_any_engine)
+        with _loading:
+            if flexflow.can_hold(job):
+                return _load_here(backend, job)
+        return isolated.load(partial(_choose_and_load, backend), job)
     except OutOfMemoryError as error:
-        if _has_engine and "isolate=True" not in str(error):
-            error.args = (f"{error} {_ENGINE_KEEPS_MEMORY}",)
+        if flexflow.has_legion() and "isolate=True" not in str(error):
+            error.args = (f"{error} {_LEGION_KEEPS_MEMORY}",)
         raise
 
 
@@ -66,39 +67,7 @@ def _require_splittable(requested: str, job: Job, rank_count: int) -> None:
 
 
 def _choose_and_load(requested: str, job: Job) -> Loaded:
-    if choose(requested, job) == "torch":
-        return _load_here("torch", job)
-    return _engine_or_torch(requested, job, partial(_load_here, "flexflow"))
-
-
-def _engine_or_torch(requested: str, job: Job, on_engine: Callable[[Job], Loaded]) -> Loaded:
-    """The engine reserves a whole context at once, while torch's cache grows with the text."""
-    try:
-        return on_engine(job)
-    except OutOfMemoryError:
-        # Programs that ask for more than upstream's kernels serve may count on a cache that grows.
-        is_long = (job.max_length or 0) > flexflow.UPSTREAM_MAX_LENGTH
-        if requested != "auto" or not is_long or job.tensor_parallel > 1 or not _has_torch():
-            raise
-    warn_once(
-        f"using the torch backend, because the engine has no room for {job.max_length} tokens"
-    )
-    return load("torch", replace(job, isolate=False))
-
-
-def _load_on_any_engine(job: Job) -> Loaded:
-    return _load_on_own_engine(job) or isolated.load(partial(_choose_and_load, "flexflow"), job)
-
-
-def _load_on_own_engine(job: Job) -> Loaded | None:
-    global _has_engine
-    with _placing:
-        if not flexflow.can_hold(job):
-            _has_engine = True
-            return None
-        loaded = _load_here("flexflow", job)
-        _has_engine = True
-    return replace(loaded, process=flexflow.EngineProcess())
+    return _load_here(choose(requested, job), job)
 
 
 def choose(requested: str, job: Job) -> str:
@@ -132,8 +101,6 @@ def _has_torch() -> bool:
 
 def _load_here(backend: str, job: Job, team: ranks.Team | None = None) -> Loaded:
     loaded = flexflow.load(job) if backend == "flexflow" else _load_on_torch(job, team)
-    if backend == "flexflow" and len(job.gpu_indices) > 1:
-        loaded = replace(loaded, cards=tuple(job.gpu_indices))
     if job.quantize_draft and loaded.device != "cpu":
         warn_once(f"quantize_draft works on a CPU only, and the models are on {loaded.device}")
     return replace(loaded, backend=backend)

@@ -7,7 +7,7 @@ from .flexflow_cache import Cache
 from .inventory import CachedModel, flexflow_models, hub_folder, hub_models
 from .locate import fingerprint
 from .messages import check_messages
-from .tensors import MappedTensors, Stored, Tensors
+from .tensors import MappedTensors, Stored, Tensors, numpy_type
 from .tokenizer import Tokenizer
 
 __all__ = [
@@ -24,5 +24,6 @@ __all__ = [
     "flexflow_models",
     "hub_folder",
     "hub_models",
+    "numpy_type",
     "require_same_tokens",
 ]

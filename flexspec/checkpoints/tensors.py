@@ -1,5 +1,6 @@
 """A checkpoint's tensors under Hugging Face's names, read where they lie."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ..errors import ModelError
 
 _FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+_FP8 = "F8_E4M3"
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
@@ -31,22 +33,27 @@ class Tensors(ABC):
 
     @abstractmethod
     def read(self, name: str) -> NDArray[Any]:
-        """In C order. It may be a read-only view of the file."""
+        """In C order, and FP8 as bytes. It may be a read-only view of the file."""
 
     @abstractmethod
     def _shape_and_type(self, name: str) -> tuple[tuple[int, ...], str]: ...
 
-    def types(self) -> set[str]:
-        return {self._shape_and_type(name)[1] for name in self}
+    def type_of(self, name: str) -> str:
+        return self._shape_and_type(name)[1]
 
-    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+    def types(self) -> set[str]:
+        return set(map(self.type_of, self))
+
+    def problem(self, name: str, shape: tuple[int, ...], is_fp8: bool = False) -> str | None:
         """Why `name` cannot serve as a floating-point tensor of this shape."""
         if name not in self:
             return f"tensor {name} is missing from the checkpoint"
         found, dtype = self._shape_and_type(name)
         if found != shape:
             return f"tensor {name} has shape {found}, but config.json implies {shape}"
-        if dtype not in _FLOAT_TYPES.values():
+        if is_fp8 and dtype != _FP8:
+            return f"tensor {name} has type {dtype}, but config.json implies {_FP8}"
+        if not is_fp8 and dtype not in _FLOAT_TYPES.values():
             return f"tensor {name} has type {dtype}, which needs dequantising"
         return None
 
@@ -54,12 +61,14 @@ class Tensors(ABC):
 class SafeTensors(Tensors):
     def __init__(self, files: list[Path]) -> None:
         self._owners: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
         for file in files:
             try:
                 opened = safe_open(file, framework="numpy")
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"cannot read {file}: {error}. Download it again.") from error
             self._owners |= dict.fromkeys(opened.keys(), opened)
+            self._files |= dict.fromkeys(opened.keys(), file)
 
     def __contains__(self, name: str) -> bool:
         return name in self._owners
@@ -68,7 +77,13 @@ class SafeTensors(Tensors):
         return iter(self._owners)
 
     def read(self, name: str) -> NDArray[Any]:
-        numpy_type(self._shape_and_type(name)[1])  # safetensors asks NumPy for it by name
+        shape, dtype = self._shape_and_type(name)
+        if dtype == _FP8:  # which safetensors cannot give to NumPy
+            with self._files[name].open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                offset = file.tell() + header[name]["data_offsets"][0]
+            return np.memmap(self._files[name], np.uint8, "r", offset, shape)
+        numpy_type(dtype)  # safetensors asks NumPy for it by name
         values: NDArray[Any] = self._owners[name].get_tensor(name)
         return values
 

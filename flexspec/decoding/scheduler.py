@@ -1,15 +1,18 @@
 """Continuous batching, with no thread of its own: whoever waits for a token runs the next step."""
 
+import math
 import threading
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from ..errors import ModelError, warn_once
+from ..errors import CacheFullError, ModelError, warn_once
 from .decoder import Decoder
 from .request import Request, Step
 
 # A request this many steps ahead of its reader waits, and gives up its slot if another needs it.
 MAX_UNREAD_STEPS = 16
+# A request is let in if the KV cache has room for every running text to grow by this much.
+_HEADROOM = 64
 
 
 @dataclass(eq=False)
@@ -22,6 +25,16 @@ class _Ticket:
     abandoned: bool = False
     is_suspect: bool = False
     """It was in a step that failed, and may be the cause. Only its own caller resumes it."""
+    failure: CacheFullError | None = None
+    """For its own caller to raise."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.unread or self.request.overflowed or self.failure)
+
+    @property
+    def cache_tokens(self) -> int:
+        return len(self.request.text) + _HEADROOM
 
     @property
     def unread(self) -> int:
@@ -35,8 +48,12 @@ class _Ticket:
 class Scheduler:
     """Shares a set of cache slots among all calls, from any number of threads."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, cache_tokens: int | None = None) -> None:
+        """With `cache_tokens`, the slots share a pool that has room for that many."""
         self._slots = slots
+        self._cache_tokens = cache_tokens or math.inf
+        self._is_full = False  # so nobody is let in until a request ends
+        self._keeps_old_texts = True  # in free slots, for the next turns of chats
         self._tickets: dict[_Ticket, None] = {}  # in order of arrival
         self._lock = threading.Lock()
         self._was_cut_short = False
@@ -63,6 +80,8 @@ class Scheduler:
                         yield ticket.index, ticket.request, step
                         if step.finish_reason:
                             mine.remove(ticket)
+                    if ticket.failure and not ticket.unread:
+                        raise ticket.failure
                     if ticket.request.overflowed and not ticket.unread:
                         raise ModelError(
                             f"{decoder.target.name} gave logits that are not finite. If it "
@@ -76,7 +95,7 @@ class Scheduler:
 
     def _wait_for(self, mine: list[_Ticket]) -> None:
         def has_news() -> bool:
-            return any(ticket.unread or ticket.request.overflowed for ticket in mine)
+            return any(ticket.has_news for ticket in mine)
 
         while not has_news():
             with self._lock:
@@ -112,6 +131,9 @@ class Scheduler:
         for decoder, batch in batches.items():
             try:
                 decoder.advance({slot: ticket.request for slot, ticket in batch.items()})
+            except CacheFullError as error:
+                self._make_room(decoder, error)
+                break
             except decoder.target.memory_errors:
                 if len(batch) == 1:
                     raise
@@ -121,9 +143,24 @@ class Scheduler:
                     self._evict(ticket)
         self._retire()
 
+    def _make_room(self, decoder: Decoder, error: CacheFullError) -> None:
+        """The oldest request never has to give way, so each gets its turn."""
+        seated = [each for each in list(self._tickets) if each.slot is not None]
+        if self._keeps_old_texts:
+            for slot in set(range(self._slots)) - {each.slot for each in seated}:
+                decoder.release(slot)
+            self._keeps_old_texts = False
+            return
+        self._is_full = True
+        if len(seated) == 1:
+            seated[0].failure = error
+        self._evict(next((each for each in seated if each.is_paused), seated[-1]))
+
     def _retire(self) -> None:
         for ticket in list(self._tickets):
-            if ticket.abandoned or ticket.request.is_over:
+            if ticket.abandoned or ticket.failure or ticket.request.is_over:
+                self._is_full = False
+                self._keeps_old_texts |= ticket.request.reuses_cache
                 if not ticket.request.reuses_cache:
                     self._evict(ticket)
                 del self._tickets[ticket]
@@ -146,6 +183,12 @@ class Scheduler:
                 if not paused:
                     continue
                 self._evict(paused[0])
+            # Paused requests give up their part of the pool once it is needed.
+            running = [each.cache_tokens for each in seated if not each.is_paused]
+            lacks_room = self._is_full or sum(running) + ticket.cache_tokens > self._cache_tokens
+            if running and lacks_room:
+                return  # or shorter ones would overtake it for ever
+            self._is_full = False
             _seat(ticket, set(range(self._slots)) - {each.slot for each in seated})
 
 

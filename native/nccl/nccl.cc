@@ -29,6 +29,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, int const* gp
   FORWARD(ncclCommInitAll, communicators, count, gpus);
 }
 
+ncclResult_t ncclCommDestroy(ncclComm_t communicator) { FORWARD(ncclCommDestroy, communicator); }
+
 ncclResult_t ncclCommAbort(ncclComm_t communicator) { FORWARD(ncclCommAbort, communicator); }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error) {

@@ -10,11 +10,12 @@
 
 using ncclComm_t = struct ncclComm*;
 enum ncclResult_t : int { ncclSuccess = 0 };
-enum ncclDataType_t : int { ncclHalf = 6, ncclFloat = 7 };
+enum ncclDataType_t : int { ncclHalf = 6, ncclFloat = 7, ncclBfloat16 = 9 };
 enum ncclRedOp_t : int { ncclSum = 0 };
 
 // Each throws std::runtime_error if the library or the function is missing.
 ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, int const* gpus);
+ncclResult_t ncclCommDestroy(ncclComm_t communicator);
 ncclResult_t ncclCommAbort(ncclComm_t communicator);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error);
 ncclResult_t ncclAllReduce(void const* from, void* to, size_t count, ncclDataType_t type,

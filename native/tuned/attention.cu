@@ -1,7 +1,6 @@
 // Tree attention with an online softmax. Shared memory holds one step's cells, whatever the
 // context.
 #include <cmath>
-#include <type_traits>
 
 #include "attention_lanes.cuh"
 #include "attention_tensor_cores.cuh"
@@ -12,11 +11,9 @@ template <class T, int kHead, int kTile>
 __global__ void __launch_bounds__(kAttentionThreads) attend_kernel(Attention<T, kHead> arrays) {
   Task const task = arrays.tasks[blockIdx.x];
   if (task.queries == 0) return;
-#if __CUDA_ARCH__ >= 750
-  if constexpr (std::is_same_v<T, __half> && kTile == kLargestTile)
+  if constexpr (kHasTensorCores<T> && kTile == kLargestTile)
     attend_on_tensor_cores(arrays, task);
   else
-#endif
     attend_on_lanes<T, kHead, kTile>(arrays, task);
 }
 
@@ -47,20 +44,19 @@ __global__ void __launch_bounds__(kAttentionThreads) merge_kernel(Attention<T, k
 namespace {
 
 template <class T, int kHead>
-void launch(Kernels const& kernels, Batch const& batch, void const* qkv, LayerCache cache,
-            float* parts, void* out) {
+void launch(Kernels const& kernels, Batch const& batch, int layer, void const* qkv, float* parts,
+            void* out) {
   Architecture const& shape = kernels.shape;
+  int const window = shape.windows.at(shape.first_layer + layer);
   Attention<T, kHead> arrays{batch.tasks.data,
-                             batch.visits.data,
                              static_cast<T const*>(qkv),
-                             static_cast<T const*>(cache.keys),
-                             static_cast<T const*>(cache.values),
                              static_cast<T*>(out),
                              parts,
                              reinterpret_cast<Softmax*>(parts + kPartQueries * kLargestHead),
+                             layer * shape.layer_bytes_in_page(),
                              shape.kv_heads,
                              shape.group(),
-                             cache.cells,
+                             window ? window : INT32_MAX,
                              float(M_LOG2E / std::sqrt(kHead))};
   constexpr int kSmall = kTileSizes[0], kMiddle = kTileSizes[1];
   auto const kernel = batch.tile == kSmall    ? attend_kernel<T, kHead, kSmall>
@@ -75,11 +71,11 @@ void launch(Kernels const& kernels, Batch const& batch, void const* qkv, LayerCa
 
 }  // namespace
 
-void Kernels::attend(Batch const& batch, void const* qkv, LayerCache cache, float* parts,
+void Kernels::attend(Batch const& batch, int layer, void const* qkv, float* parts,
                      void* out) const {
-  with_type(shape.half, [&](auto type) {
+  with_type(shape.type, [&](auto type) {
     using T = decltype(type);
-    (shape.head_size == 64 ? launch<T, 64> : launch<T, 128>)(*this, batch, qkv, cache, parts, out);
+    (shape.head_size == 64 ? launch<T, 64> : launch<T, 128>)(*this, batch, layer, qkv, parts, out);
   });
 }
 

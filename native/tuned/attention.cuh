@@ -21,12 +21,13 @@ struct alignas(8) Softmax {
 template <class T, int kHead>
 struct Attention {
   Task const* tasks;
-  Visit const* visits;
-  T const *qkv, *keys, *values;
+  T const* qkv;
   T* out;
   float* part_sums;
   Softmax* part_softmaxes;
-  int kv_heads, group, cells;
+  size_t layer_offset;  // in a page
+  int kv_heads, group;
+  int window;  // a query sees this many positions, its own included
   float scale;
 
   __device__ int row_of(Task const& task, int query) const {
@@ -47,8 +48,10 @@ struct Attention {
     return out + offset_of(task, query, group * kv_heads);
   }
 
-  __device__ size_t cache_offset(Task const& task) const {
-    return (size_t(task.slot) * kv_heads + blockIdx.y) * cells * kHead;
+  // The first step that a query of the task can see. No cell lies before its position.
+  __device__ int begin_of(Task const& task) const {
+    int const lowest = min(task.first_cell + row_of(task, 0), task.tree_cell);
+    return max(task.begin, (lowest - window + 1) / kCellsPerStep * kCellsPerStep);
   }
 
   __device__ int part_index(int part, int query) const {
@@ -67,25 +70,27 @@ struct Attention {
 
   // The committed text and the cells of a chain are ancestors of all that follows them.
   __device__ Visit visit_of(Task const& task, int cell) const {
-    if (cell < task.tree_cell) return {0, INT32_MAX};
-    return visits[task.first_visit + cell - task.tree_cell];
+    if (cell < task.tree_cell) return {0, INT16_MAX, cell};
+    return load_raw<1>(in_global_memory(task.visits) + cell - task.tree_cell)[0];
   }
 };
 
 // A query's place in its slot.
 struct Viewer {
-  int cell, enter;
+  int cell, enter, first_position;
 
   // One beyond the task's queries sees nothing.
   template <class Arrays>
   static __device__ Viewer of(Arrays const& arrays, Task const& task, int query) {
-    if (query >= task.queries) return {-1, 0};
+    if (query >= task.queries) return {-1, 0, 0};
     int const cell = task.first_cell + arrays.row_of(task, query);
-    return {cell, arrays.visit_of(task, cell).enter};
+    Visit const own = arrays.visit_of(task, cell);
+    return {cell, own.enter, own.position - arrays.window + 1};
   }
 
   __device__ bool sees(int other, Visit visit) const {
-    return other <= cell && visit.enter <= enter && enter < visit.leave;
+    return other <= cell && visit.enter <= enter && enter < visit.leave &&
+           visit.position >= first_position;
   }
 };
 
@@ -98,14 +103,14 @@ struct InFlight {
   Pack<uint32_t, kWords> quads[kQuads];
 
   // Cells from `end` on may never have been written, and zero times their bits could be a NaN.
-  __device__ __forceinline__ void fetch(T const* cache, int first, int end) {
-    T const* const own = cache + size_t(first) * kHead + 4 * threadIdx.x;
+  __device__ __forceinline__ void fetch(T const* cells, int first, int end) {
+    T const* const own = cells + 4 * threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kQuads; i++) {
       quads[i] = {};
       if (first + cell_of(i) < end)
-        quads[i] =
-            load_raw<kWords>(reinterpret_cast<uint32_t const*>(own + 4 * kAttentionThreads * i));
+        quads[i] = load_raw<kWords>(
+            in_global_memory(reinterpret_cast<uint32_t const*>(own + 4 * kAttentionThreads * i)));
     }
   }
 
@@ -119,7 +124,7 @@ struct InFlight {
       } else {
         Pack<float, 4> items;
 #pragma unroll
-        for (int j = 0; j < 4; j++) items[j] = __ushort_as_half(quads[i][j / 2] >> j % 2 * 16);
+        for (int j = 0; j < 4; j++) items[j] = item_of<T>(quads[i][j / 2], j % 2);
         store(place, items);
       }
     }
@@ -127,6 +132,33 @@ struct InFlight {
 
   static __device__ int cell_of(int quad) {
     return 4 * kAttentionThreads / kHead * quad + 4 * threadIdx.x / kHead;
+  }
+};
+
+// Fetches a task's steps in turn. A page's address is read a step before its cells are, so that no
+// load waits for another.
+template <class T, int kHead>
+struct Steps {
+  Attention<T, kHead> const& arrays;
+  Task const& task;
+  int first = arrays.begin_of(task);  // of the step to fetch
+  char const* page = page_at(first);
+  InFlight<T, kHead> keys, values;
+
+  __device__ __forceinline__ void fetch_keys() { keys.fetch(head(blockIdx.y), first, task.end); }
+
+  // Moves on to the next step.
+  __device__ __forceinline__ void fetch_values() {
+    values.fetch(head(arrays.kv_heads + blockIdx.y), first, task.end);
+    page = page_at(first += kCellsPerStep);
+  }
+
+  __device__ char const* page_at(int cell) const {
+    return cell < task.end ? in_global_memory(task.pages)[cell / kPageCells] : nullptr;
+  }
+
+  __device__ T const* head(int index) const {
+    return reinterpret_cast<T const*>(page + arrays.layer_offset) + index * kPageCells * kHead;
   }
 };
 

@@ -1,4 +1,4 @@
-// Attention in float32 arithmetic, for few queries, float32 models, and cards before sm_75.
+// Attention in float32 arithmetic, for few queries, float32 models, and older cards.
 #pragma once
 
 #include <cmath>
@@ -21,11 +21,8 @@ __device__ __forceinline__ void attend_on_lanes(Attention<T, kHead> const& array
 
   int const lane = threadIdx.x % kWarp, first_own = threadIdx.x / kWarp * kOwn;
   bool const has_queries = first_own < task.queries;  // the same for a whole warp
-  T const* const keys = arrays.keys + arrays.cache_offset(task);
-  T const* const values = arrays.values + arrays.cache_offset(task);
-  InFlight<T, kHead> next_keys, next_values;
-  next_keys.fetch(keys, task.begin, task.end);
-  next_values.fetch(values, task.begin, task.end);
+  Steps<T, kHead> next{arrays, task};
+  next.fetch_keys(), next.fetch_values();
 
   Viewer viewers[kOwn];
   Softmax softmaxes[kOwn];  // a lane's total is that of its own cells
@@ -41,9 +38,9 @@ __device__ __forceinline__ void attend_on_lanes(Attention<T, kHead> const& array
     sums[q] = {};
   }
 
-  for (int first = task.begin; first < task.end; first += kCellsPerStep) {
-    next_keys.land(cells);
-    next_keys.fetch(keys, first + kCellsPerStep, task.end);
+  for (int first = arrays.begin_of(task); first < task.end; first += kCellsPerStep) {
+    next.keys.land(cells);
+    next.fetch_keys();
     __syncthreads();
     if (has_queries) {
       int const cell = first + lane;
@@ -71,8 +68,8 @@ __device__ __forceinline__ void attend_on_lanes(Attention<T, kHead> const& array
     }
     __syncthreads();
 
-    next_values.land(cells);
-    next_values.fetch(values, first + kCellsPerStep, task.end);
+    next.values.land(cells);
+    next.fetch_values();
     __syncthreads();
     if (has_queries) {
 #pragma unroll 2

@@ -1,27 +1,12 @@
-// Attention for a full tile in float16, which prompts and trees need. Sums are in float32.
+// Attention for a full tile in 16 bits, which prompts and trees need. Sums are in float32.
 #pragma once
 
 #include <cmath>
 
 #include "attention.cuh"
+#include "tensor_cores.cuh"
 
-#if __CUDA_ARCH__ >= 750
 namespace flexspec::tuned {
-
-__device__ __forceinline__ uint32_t pair_of(__half first, __half second) {
-  return __half_as_ushort(first) | uint32_t(__half_as_ushort(second)) << 16;
-}
-
-// A warp adds A (16 by 8) times B (8 by 8) to `sums`. Lane 4g + t holds items 2t and 2t + 1 of:
-// rows g and g + 8 of A, column g of B, and rows g and g + 8 of the sums.
-__device__ __forceinline__ void add_product(float (&sums)[2][2], uint32_t upper, uint32_t lower,
-                                            uint32_t column) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1])
-      : "r"(upper), "r"(lower), "r"(column));
-}
 
 // Over the four lanes that share a row.
 template <class Combine>
@@ -32,29 +17,26 @@ __device__ __forceinline__ float reduce_row(float value, Combine combine) {
 
 // Two warps share 16 queries. Both compute their scores, and each sums half of the head. A product
 // does not mind the order of a head's items, so each lane takes adjacent ones, in one load.
-template <int kHead>
-__device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> const& arrays,
+template <class T, int kHead>
+__device__ __forceinline__ void attend_on_tensor_cores(Attention<T, kHead> const& arrays,
                                                        Task const& task) {
   static_assert(kLargestTile == 32 && kAttentionWarps == 4);
   constexpr int kLoads = kHead / 32, kCellBlocks = kCellsPerStep / 8, kItems = kHead / 16;
   // The padding gives the lanes that load together different banks.
-  __shared__ __align__(16) __half keys[kCellsPerStep][kHead + 32];
-  __shared__ __align__(16) __half values[kCellsPerStep][kHead + 8];
-  auto const four_pairs = [](__half const* items) {
-    return load_raw<4>(reinterpret_cast<uint32_t const*>(items));
+  __shared__ __align__(16) T keys[kCellsPerStep][kHead + 32];
+  __shared__ __align__(16) T values[kCellsPerStep][kHead + 8];
+  auto const four_pairs = [](T const* items) {
+    return load_raw<2>(reinterpret_cast<uint2 const*>(items));
   };
 
   int const warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   int const first_query = warp / 2 * 16, first_item = warp % 2 * kHead / 2;
   bool const has_queries = first_query < task.queries;  // the same for a whole warp
-  __half const* const cached_keys = arrays.keys + arrays.cache_offset(task);
-  __half const* const cached_values = arrays.values + arrays.cache_offset(task);
-  InFlight<__half, kHead> next_keys, next_values;
-  next_keys.fetch(cached_keys, task.begin, task.end);
-  next_values.fetch(cached_values, task.begin, task.end);
+  Steps<T, kHead> next{arrays, task};
+  next.fetch_keys(), next.fetch_values();
 
   // `r` chooses between a lane's two queries, and `c` between its two columns.
-  Pack<uint32_t, 4> queries[2][kLoads] = {};
+  Pack<uint2, 2> queries[2][kLoads] = {};
   Viewer viewers[2];
   Softmax softmaxes[2];  // a lane's total is that of its own cells
 #pragma unroll
@@ -70,12 +52,10 @@ __device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> 
   // Column n of sums[i] is item first_item + n * kItems + i.
   float sums[kItems][2][2] = {};
 
-  for (int first = task.begin; first < task.end; first += kCellsPerStep) {
+  for (int first = arrays.begin_of(task); first < task.end; first += kCellsPerStep) {
     __syncthreads();  // the previous step's readers are done
-    next_keys.land(keys);
-    next_values.land(values);
-    next_keys.fetch(cached_keys, first + kCellsPerStep, task.end);
-    next_values.fetch(cached_values, first + kCellsPerStep, task.end);
+    next.keys.land(keys), next.values.land(values);
+    next.fetch_keys(), next.fetch_values();
     __syncthreads();
     if (!has_queries) continue;
 
@@ -84,10 +64,10 @@ __device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> 
     for (int block = 0; block < kCellBlocks; block++) {
 #pragma unroll
       for (int i = 0; i < kLoads; i++) {
-        Pack<uint32_t, 4> const key = four_pairs(&keys[8 * block + g][32 * i + 8 * t]);
+        Pack<uint2, 2> const key = four_pairs(&keys[8 * block + g][32 * i + 8 * t]);
 #pragma unroll
-        for (int j = 0; j < 4; j++)
-          add_product(scores[block], queries[0][i][j], queries[1][i][j], key[j]);
+        for (int j = 0; j < 2; j++)
+          add_products<T>(scores[block], queries[0][i][j], queries[1][i][j], key[j]);
       }
     }
 
@@ -120,8 +100,8 @@ __device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> 
       uint32_t weights[2];
 #pragma unroll
       for (int r = 0; r < 2; r++) {
-        __half const even = exp2f(scores[block][r][0] - highest[r]);
-        __half const odd = exp2f(scores[block][r][1] - highest[r]);
+        T const even = exp2f(scores[block][r][0] - highest[r]);
+        T const odd = exp2f(scores[block][r][1] - highest[r]);
         softmaxes[r].total += float(even) + float(odd);
         weights[r] = pair_of(even, odd);
       }
@@ -129,7 +109,7 @@ __device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> 
       auto const odd = load_raw<kItems>(&values[8 * block + 2 * t + 1][first_item + g * kItems]);
 #pragma unroll
       for (int i = 0; i < kItems; i++)
-        add_product(sums[i], weights[0], weights[1], pair_of(even[i], odd[i]));
+        add_product<T>(sums[i], weights[0], weights[1], pair_of(even[i], odd[i]));
     }
   }
 
@@ -150,4 +130,3 @@ __device__ __forceinline__ void attend_on_tensor_cores(Attention<__half, kHead> 
 }
 
 }  // namespace flexspec::tuned
-#endif

@@ -10,41 +10,43 @@ namespace flexspec::tuned {
 // share a key head, and reads their keys and values once, some cells at a time.
 constexpr int kTileSizes[] = {4, 8, 32};
 constexpr int kLargestTile = 32, kCellsPerStep = 32, kLargestHead = 128;
+// So a step reads from one page of the KV cache.
+constexpr int kPageCells = kCellsPerStep;
 // Few tiles are split along the context into about this many blocks, which fill the largest cards.
 constexpr int kSplitBlocks = 512;
 // Each leaves, for each query, a weighted sum of values, its highest score and the sum of weights.
 constexpr size_t kPartQueries = kSplitBlocks * kLargestTile;
-constexpr size_t kAttentionPartFloats = kPartQueries * (kLargestHead + 2);
+constexpr size_t kPartFloats = kPartQueries * (kLargestHead + 2);
 
 struct alignas(16) Row {
   int32_t token, position;
-  int32_t slot;  // -1 in a row that only pads the pass to its bucket
-  int32_t cell;
+  char* cell;  // in its page's first head; null in a row that only pads the pass to its bucket
 };
 
 // When a depth-first walk of a tree enters and leaves a node. It is then inside all its ancestors.
 struct alignas(8) Visit {
-  int32_t enter, leave;
+  int16_t enter, leave;
+  int32_t position;
 };
 
 // A tile of queries and a range of cells. Queries are numbered by row and then by head of a group.
 struct alignas(16) Task {
-  int32_t slot;
+  char const* const* pages;       // of the slot
+  Visit const* visits;            // of the nodes from `tree_cell` on
   int32_t first_row, first_cell;  // of the slot's first row in this pass
   int32_t first_query, queries;   // none in a task that only pads the grid
   int32_t begin, end;
   // From this cell on, a row sees only its ancestors. In a chain it is beyond every row.
   int32_t tree_cell;
-  int32_t first_visit;  // of the node in that cell
-  int32_t part, parts;  // where a split tile's result goes, and into how many it is split
+  int16_t part, parts;  // where a split tile's result goes, and into how many it is split
 };
 
-struct alignas(8) CellMove {
-  int32_t from, to;
+struct alignas(16) CellMove {
+  char *from, *to;  // as in a Row
 };
 
 struct SlotMoves {
-  int32_t slot, first, count;
+  int32_t first, count;
 };
 
 // A part of the description, at its address on the device.
@@ -56,11 +58,10 @@ struct Section {
 
 struct Batch {
   int tile;
-  // With `tile`, the number of rows decides where these four are, and the sizes of the first three.
+  // With `tile`, the number of rows decides the places and sizes of these three.
   Section<Row> rows;
   Section<Task> tasks;
   Section<Task> merges;  // the first task of each split tile
-  Section<Visit> visits;
 
   Section<int32_t> asked;
   Section<CellMove> moves;

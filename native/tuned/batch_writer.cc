@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <limits>
-#include <stdexcept>
 
-#include "numbers.h"
+#include "../numbers.h"
 
 namespace flexspec::tuned {
 namespace {
 
-constexpr size_t kAlignment = 16, kSections = 7;
+constexpr size_t kAlignment = 16, kSections = 6;
 // A warp merges a query's parts one after another.
 constexpr int kMostParts = 64;
 constexpr int32_t kNoTree = std::numeric_limits<int32_t>::max();
@@ -28,15 +27,14 @@ int tile_for(int queries) {
 
 }  // namespace
 
-BatchWriter::BatchWriter(Device const& device, Settings const& settings, Architecture const& shape)
-    : device_(device),
-      settings_(settings),
+BatchWriter::BatchWriter(Settings const& settings, Architecture const& shape, Allocator& memory)
+    : settings_(settings),
       shape_(shape),
       split_tasks_(std::max(1, kSplitBlocks / shape.kv_heads)),
-      most_parts_(std::min(kMostParts, divide_up(settings.cells, kCellsPerStep))),
+      most_parts_(std::min(kMostParts, divide_up(settings.cells(), kCellsPerStep))),
       capacity_(capacity()),
-      pinned_(pinned_memory(capacity_)),
-      uploaded_(device_memory(capacity_)) {}
+      pinned_(memory.pinned(capacity_)),
+      uploaded_(memory.on_card(capacity_)) {}
 
 // Enough for any pass of this many rows, whatever its slots and their lengths.
 BatchWriter::Grid BatchWriter::largest_grid(int rows, int tile) const {
@@ -47,63 +45,63 @@ BatchWriter::Grid BatchWriter::largest_grid(int rows, int tile) const {
 
 size_t BatchWriter::capacity() const {
   Grid const grid = largest_grid(settings_.rows, kLargestTile);
-  size_t const per_slot =
-      settings_.tree_nodes * (sizeof(Visit) + sizeof(CellMove)) + sizeof(SlotMoves);
+  size_t const per_slot = settings_.tree_nodes * (sizeof(Visit) + sizeof(CellMove)) +
+                          sizeof(SlotMoves) + 2 * kAlignment;
   return settings_.rows * (sizeof(Row) + sizeof(int32_t)) + settings_.slots * per_slot +
+         KvCache::most_pages(settings_) * sizeof(char*) +
          (grid.tasks + grid.merges) * sizeof(Task) + kSections * kAlignment;
 }
 
-Batch BatchWriter::upload(std::vector<Piece> const& pieces) {
-  int longest = 0;
-  for (Piece const& piece : pieces) longest = std::max(longest, piece.stop - piece.start);
-  int const tile = tile_for(longest * shape_.group());
-
-  [](auto&... lists) { (lists.clear(), ...); }(rows_, tiles_, tasks_, merges_, visits_, asked_,
-                                               moves_, slot_moves_);
-  for (Piece const& piece : pieces) add(piece, tile);
-  split_tiles();
-
-  int const rows = bucket_of(rows_.size());
+Batch BatchWriter::upload(Device const& device, Pass const& pass, KvCache const& cache, int card) {
+  int longest = 0, count = 0;
+  for (Piece const& piece : pass) longest = std::max(longest, piece.rows()), count += piece.rows();
+  int const tile = tile_for(longest * shape_.group()), rows = bucket_of(count);
   Grid const grid = largest_grid(rows, tile);
   used_ = 0;
-  Batch const batch{tile,
-                    place(rows_, rows, Row{0, 0, -1, 0}),
-                    place(tasks_, grid.tasks),
-                    place(merges_, grid.merges),
-                    place(visits_, visits_.size()),
-                    place(asked_, asked_.size()),
-                    place(moves_, moves_.size()),
-                    place(slot_moves_, slot_moves_.size())};
-  device_.copy(uploaded_.get(), pinned_.get(), used_, cudaMemcpyHostToDevice);
+  Batch batch{tile, reserve<Row>(rows), reserve<Task>(grid.tasks), reserve<Task>(grid.merges)};
+
+  [](auto&... lists) { (lists.clear(), ...); }(rows_, tiles_, tasks_, merges_, asked_, moves_,
+                                               slot_moves_);
+  for (Piece const& piece : pass) {
+    pages_.clear();
+    for (int page : cache.pages_of(piece.extension->slot))
+      pages_.push_back(cache.address(card, page));
+    add(piece, tile);
+  }
+  split_tiles();
+  fill(batch.rows, rows_), fill(batch.tasks, tasks_), fill(batch.merges, merges_);
+  batch.asked = place(asked_), batch.moves = place(moves_), batch.slot_moves = place(slot_moves_);
+  device.copy(uploaded_, pinned_, used_, cudaMemcpyHostToDevice);
   return batch;
 }
 
 void BatchWriter::add(Piece const& piece, int tile) {
   auto const& [slot, committed, parents, tokens, asked, moves] = *piece.extension;
-  int const resident = parents.size() - tokens.size(), nodes = resident + piece.stop;
-  int const first_row = rows_.size(), first_cell = committed + resident + piece.start;
+  int const first_row = rows_.size(), first_cell = committed + piece.first_node();
+  auto const address = [&](int cell) {
+    return pages_[cell / kPageCells] + cell % kPageCells * shape_.cell_bytes();
+  };
 
-  depths_.resize(nodes);
-  for (int node = 0; node < nodes; node++)
-    depths_[node] = parents[node] < 0 ? 0 : depths_[parents[node]] + 1;
-  for (int i = piece.start; i < piece.stop; i++)
-    rows_.push_back({tokens[i], committed + depths_[resident + i], slot, committed + resident + i});
-  for (int i : asked)
-    if (piece.start <= i && i < piece.stop) asked_.push_back(first_row + i - piece.start);
+  find_depths(piece, depths_);
+  for (int i = 0; i < piece.rows(); i++)
+    rows_.push_back({tokens[piece.start + i], committed + depths_[piece.first_node() + i],
+                     address(first_cell + i)});
+  add_asked(piece, first_row, asked_);
 
   if (piece.start == 0 && !moves.empty()) {
-    slot_moves_.push_back({slot, int(moves_.size()), int(moves.size())});
-    for (auto const& [from, to] : moves) moves_.push_back({from, to});
+    slot_moves_.push_back({int(moves_.size()), int(moves.size())});
+    for (auto const& [from, to] : moves) moves_.push_back({address(from), address(to)});
   }
 
-  Task task{slot, first_row, first_cell};
+  Task task{place(pages_).data, nullptr, first_row, first_cell};
   task.tree_cell = kNoTree;
-  if (depths_.back() != nodes - 1) {
+  if (depths_.back() != piece.nodes() - 1) {
+    require(piece.nodes() <= settings_.tree_nodes, "the tree is too large");
+    find_visits(*piece.extension);
     task.tree_cell = committed;
-    task.first_visit = visits_.size();
-    add_visits(parents, nodes);
+    task.visits = place(visits_).data;
   }
-  int const queries = (piece.stop - piece.start) * shape_.group();
+  int const queries = piece.rows() * shape_.group();
   for (; task.first_query < queries; task.first_query += tile) {
     task.queries = std::min(tile, queries - task.first_query);
     // No row sees a cell after its own.
@@ -113,19 +111,21 @@ void BatchWriter::add(Piece const& piece, int tile) {
 }
 
 // Parents come before their children, so no stack is needed.
-void BatchWriter::add_visits(std::vector<int32_t> const& parents, int nodes) {
-  visits_.resize(visits_.size() + nodes, Visit{0, 1});
-  Visit* const visits = &visits_[visits_.size() - nodes];
+void BatchWriter::find_visits(Extension const& extension) {
+  std::vector<int32_t> const& parents = extension.parents;
+  int const nodes = depths_.size();
+  visits_.assign(nodes, Visit{0, 1});
   // First `leave` counts a subtree's nodes, and `enter` is relative to the parent's.
-  int roots_end = 0;
+  int16_t roots_end = 0;
   for (int node = nodes - 1; node >= 0; node--) {
-    int32_t& end = parents[node] < 0 ? roots_end : visits[parents[node]].leave;
-    visits[node].enter = end;
-    end += visits[node].leave;
+    int16_t& end = parents[node] < 0 ? roots_end : visits_[parents[node]].leave;
+    visits_[node].enter = end;
+    end += visits_[node].leave;
   }
   for (int node = 0; node < nodes; node++) {
-    if (parents[node] >= 0) visits[node].enter += visits[parents[node]].enter;
-    visits[node].leave += visits[node].enter;
+    if (parents[node] >= 0) visits_[node].enter += visits_[parents[node]].enter;
+    visits_[node].leave += visits_[node].enter;
+    visits_[node].position = extension.committed + depths_[node];
   }
 }
 
@@ -149,14 +149,21 @@ void BatchWriter::split_tiles() {
 }
 
 template <class T>
-Section<T> BatchWriter::place(std::vector<T>& entries, size_t size, T const& padding) {
+Section<T> BatchWriter::reserve(size_t size) {
   size_t const start = round_up(used_, kAlignment);
   used_ = start + size * sizeof(T);
-  if (entries.size() > size || used_ > capacity_)
-    throw std::invalid_argument("the pass is too large to describe");
-  entries.resize(size, padding);
-  std::copy(entries.begin(), entries.end(), reinterpret_cast<T*>(pinned_.get() + start));
-  return {reinterpret_cast<T const*>(uploaded_.get() + start), int(size)};
+  require(used_ <= capacity_, "the pass is too large to describe");
+  return {reinterpret_cast<T const*>(uploaded_ + start), int(size)};
+}
+
+// Zeros pad it.
+template <class T>
+Section<T> BatchWriter::fill(Section<T> section, std::vector<T> const& entries) {
+  require(entries.size() <= size_t(section.size), "the pass is too large to describe");
+  auto const offset = reinterpret_cast<char const*>(section.data) - uploaded_;
+  T* const first = reinterpret_cast<T*>(pinned_ + offset);
+  std::fill(std::copy(entries.begin(), entries.end(), first), first + section.size, T{});
+  return section;
 }
 
 }  // namespace flexspec::tuned

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <stdexcept>
-#include <thread>
 
 #include "../nccl/nccl.h"
 
@@ -20,8 +19,15 @@ constexpr auto kGrace = 2s;
 
 Crew::Crew(int size, int patience, std::function<void()> rescue)
     : size_(size), rescue_(std::move(rescue)) {
-  for (int rank = 1; rank < size; rank++) std::thread([this, rank] { serve(rank); }).detach();
-  if (size > 1) std::thread([this, patience] { watch(patience); }).detach();
+  for (int rank = 1; rank < size; rank++) threads_.emplace_back([this, rank] { serve(rank); });
+  if (size > 1) threads_.emplace_back([this, patience] { watch(patience); });
+}
+
+Crew::~Crew() {
+  is_ending_ = true;
+  announce();
+  ending_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
 }
 
 void Crew::run(Work const& work) {
@@ -33,7 +39,10 @@ void Crew::run(Work const& work) {
     take_part(0);
     wait_until([this] { return working_ == 0; });
   }
-  if (!is_broken_) return;
+  if (is_broken_) rethrow();
+}
+
+void Crew::rethrow() const {
   std::lock_guard const lock(mutex_);
   std::rethrow_exception(failure_);
 }
@@ -58,7 +67,8 @@ void Crew::require_unbroken() const {
 
 void Crew::serve(int rank) {
   for (uint64_t done = 0;; done++) {
-    wait_until([&] { return runs_ != done; });
+    wait_until([&] { return runs_ != done || is_ending_; });
+    if (is_ending_) return;
     take_part(rank);
   }
 }
@@ -78,7 +88,8 @@ void Crew::take_part(int rank) {
 void Crew::watch(int patience) {
   uint64_t seen = 0;
   for (int silent = 0; silent < patience;) {
-    std::this_thread::sleep_for(1s);
+    if (std::unique_lock lock(mutex_); ending_.wait_for(lock, 1s, [&] { return +is_ending_; }))
+      return;
     uint64_t const progress = runs_ + meetings_;
     silent = working_ > 0 && progress == seen ? silent + 1 : 0;
     seen = progress;

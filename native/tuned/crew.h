@@ -6,10 +6,12 @@
 #include <exception>
 #include <functional>
 #include <mutex>
+#include <thread>
+#include <vector>
 
 namespace flexspec::tuned {
 
-// Lives as long as the process. Its first failure is final: every later call throws it again.
+// Its first failure is final: every later call throws it again, and it must not be destroyed.
 class Crew {
  public:
   using Work = std::function<void(int rank)>;
@@ -17,9 +19,12 @@ class Crew {
   // `rescue` is called once after a failure, to free the ranks that are stuck outside this class.
   // Work of several ranks fails if they go `patience` seconds without a meeting.
   Crew(int size, int patience, std::function<void()> rescue);
+  ~Crew();
 
   // The calling thread is rank 0. Returns or throws once every rank has stopped.
   void run(Work const& work);
+  bool is_broken() const { return is_broken_; }
+  [[noreturn]] void rethrow() const;
 
   // These two are for the work. They throw if another rank has failed.
   // Waits for all ranks, and says whether all of them voted yes.
@@ -39,12 +44,13 @@ class Crew {
   std::function<void()> const rescue_;
   Work const* work_ = nullptr;
   std::exception_ptr failure_;
-  std::atomic<bool> is_broken_ = false;
+  std::atomic<bool> is_broken_ = false, is_ending_ = false;
   std::atomic<uint64_t> runs_ = 0, meetings_ = 0;
   std::atomic<int> working_ = 0, arrived_ = 0;
   std::atomic<bool> has_objection_ = false, was_unanimous_ = true;
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  std::mutex mutable mutex_;
+  std::condition_variable changed_, ending_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace flexspec::tuned

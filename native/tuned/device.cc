@@ -42,6 +42,10 @@ CUcontext primary_context(int gpu) {
   return context;
 }
 
+cudaDataType cuda_type(Type type) {
+  return type == Type::kFloat32 ? CUDA_R_32F : type == Type::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
 }  // namespace
 
 void check(cudaError_t status) {
@@ -57,18 +61,6 @@ void check(cublasStatus_t status) {
     throw std::runtime_error("cuBLAS error " + std::to_string(status));
 }
 
-Memory device_memory(size_t bytes) {
-  void* memory = nullptr;
-  if (bytes) check(cudaMalloc(&memory, bytes));
-  return {static_cast<char*>(memory), cudaFree};
-}
-
-Memory pinned_memory(size_t bytes) {
-  void* memory = nullptr;
-  if (bytes) check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
-  return {static_cast<char*>(memory), cudaFreeHost};
-}
-
 CurrentCard::CurrentCard(int gpu) {
   static auto const push = driver_function<CUcontext>("cuCtxPushCurrent_v2");
   check_driver(push(primary_context(gpu)));
@@ -81,19 +73,63 @@ CurrentCard::~CurrentCard() {
   pop(&ours);
 }
 
-Device::Device(int gpu)
-    : gpu_(gpu),
-      workspace_(device_memory(kWorkspaceBytes)),
-      attention_parts_(device_memory(kAttentionPartFloats * sizeof(float))) {
+size_t free_bytes(int gpu) {
+  CurrentCard const current(gpu);
+  size_t free, total;
+  check(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+Allocator::~Allocator() {
+  if (gpu_ == kOnlyCount) return;
+  free_on(gpu_, [this] {
+    for (void* memory : on_card_) cudaFree(memory);
+    for (void* memory : pinned_) cudaFreeHost(memory);
+  });
+}
+
+char* Allocator::on_card(size_t bytes) {
+  bytes_on_card_ += bytes;
+  if (gpu_ == kOnlyCount || !bytes) return nullptr;
+  CurrentCard const current(gpu_);
+  void* memory;
+  check(cudaMalloc(&memory, bytes));
+  return static_cast<char*>(on_card_.emplace_back(memory));
+}
+
+char* Allocator::pinned(size_t bytes) {
+  bytes_pinned_ += bytes;
+  if (gpu_ == kOnlyCount || !bytes) return nullptr;
+  CurrentCard const current(gpu_);
+  void* memory;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
+  return static_cast<char*>(pinned_.emplace_back(memory));
+}
+
+Scratch::Scratch(int gpu)
+    : memory(gpu),
+      workspace(memory.on_card(kWorkspaceBytes)),
+      parts(reinterpret_cast<float*>(memory.on_card(kPartFloats * sizeof(float)))) {}
+
+// It delegates, so that the destructor runs if a later step fails.
+Device::Device(int gpu) : Device(gpu, nullptr) {
   // A blocking stream could not be captured while another thread uses the default stream.
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
   check(cudaEventCreateWithFlags(&mark_, cudaEventDisableTiming));
   check(cublasCreate(&blas_));
-  // By default it may split a long sum, and round the parts to float16.
+  // By default it may split a long sum, and round the parts to 16 bits.
   check(cublasSetMathMode(blas_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   check(cublasSetStream(blas_, stream_));
   // After the stream, which resets it. Without it, cuBLAS would allocate inside every graph.
-  check(cublasSetWorkspace(blas_, workspace_.get(), kWorkspaceBytes));
+  check(cublasSetWorkspace(blas_, scratch_.workspace, kWorkspaceBytes));
+}
+
+Device::~Device() {
+  free_on(gpu_, [this] {
+    if (blas_) cublasDestroy(blas_);
+    if (mark_) cudaEventDestroy(mark_);
+    if (stream_) cudaStreamDestroy(stream_);
+  });
 }
 
 void Device::copy(void* to, void const* from, size_t bytes, cudaMemcpyKind kind) const {
@@ -118,15 +154,14 @@ void Device::mark() const { check(cudaEventRecord(mark_, stream_)); }
 
 void Device::follow(Device const& other) const { check(cudaStreamWaitEvent(stream_, other.mark_)); }
 
-void Device::multiply(bool half, void const* matrix, int outputs, int inputs, void const* x,
-                      int x_stride, int rows, void* y) const {
+void Device::multiply(Multiplication const& product) const {
+  auto const& [type, y_type, matrix, x, y, outputs, inputs, rows, x_stride, y_stride] = product;
   check(cudaGetLastError());  // of the kernel before, which cuBLAS might clear
   // In cuBLAS's default pointer mode, a graph records the values of these.
   float const one = 1, zero = 0;
-  cudaDataType const type = half ? CUDA_R_16F : CUDA_R_32F;
-  check(cublasGemmEx(blas_, CUBLAS_OP_T, CUBLAS_OP_N, outputs, rows, inputs, &one, matrix, type,
-                     inputs, x, type, x_stride, &zero, y, type, outputs, CUBLAS_COMPUTE_32F,
-                     CUBLAS_GEMM_DEFAULT));
+  check(cublasGemmEx(blas_, CUBLAS_OP_T, CUBLAS_OP_N, outputs, rows, inputs, &one, matrix,
+                     cuda_type(type), inputs, x, cuda_type(type), x_stride, &zero, y,
+                     cuda_type(y_type), y_stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace flexspec::tuned

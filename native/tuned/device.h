@@ -4,16 +4,14 @@
 #include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
-#include <memory>
+#include <vector>
+
+#include "../engine.h"
 
 namespace flexspec::tuned {
 
 void check(cudaError_t status);
 void check(cublasStatus_t status);
-
-using Memory = std::unique_ptr<char, cudaError_t (*)(void*)>;
-Memory device_memory(size_t bytes);
-Memory pinned_memory(size_t bytes);
 
 // Makes a card current on this thread for a while. cudaSetDevice would not do: to go back to
 // device 0 with it creates a context there, on a card that the user may have left to others.
@@ -24,15 +22,67 @@ class CurrentCard {
   ~CurrentCard();
 };
 
-// Lives as long as the process. Passes never overlap, so the models share its scratch.
+// For destructors. A card that cannot be made current is lost, and with it all that was on it.
+template <class Free>
+void free_on(int gpu, Free free) noexcept {
+  try {
+    CurrentCard const current(gpu);
+    free();
+    cudaGetLastError();
+  } catch (std::exception const&) {
+  }
+}
+
+size_t free_bytes(int gpu);
+
+// Owns memory of a card, and pinned memory of the host. With kOnlyCount in place of a card it
+// returns null pointers, so the code that allocates can also say how much it would.
+class Allocator {
+ public:
+  static constexpr int kOnlyCount = -1;
+
+  explicit Allocator(int gpu) : gpu_(gpu) {}
+  Allocator(Allocator const&) = delete;
+  ~Allocator();
+
+  // Null for no bytes.
+  char* on_card(size_t bytes);
+  char* pinned(size_t bytes);
+  size_t bytes_on_card() const { return bytes_on_card_; }
+  size_t bytes_pinned() const { return bytes_pinned_; }
+
+ private:
+  int gpu_;
+  std::vector<void*> on_card_, pinned_;
+  size_t bytes_on_card_ = 0, bytes_pinned_ = 0;
+};
+
+// Passes never overlap, so the models of a load share it.
+struct Scratch {
+  explicit Scratch(int gpu);
+
+  Allocator memory;
+  char* const workspace;  // cuBLAS's
+  float* const parts;     // of sums that are split among blocks
+};
+
+// y[rows][outputs] = x[rows][inputs] times the transpose of matrix[outputs][inputs].
+struct Multiplication {
+  Type type, y_type;
+  void const *matrix, *x;
+  void* y;
+  int outputs, inputs, rows, x_stride, y_stride;
+};
+
+// The card must be current, but for the destructor.
 class Device {
  public:
-  // The card must be current.
   explicit Device(int gpu);
+  ~Device();
 
   int gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_; }
-  float* attention_parts() const { return reinterpret_cast<float*>(attention_parts_.get()); }
+  float* parts() const { return scratch_.parts; }
 
   void copy(void* to, void const* from, size_t bytes, cudaMemcpyKind kind) const;
   // Also reports a launch that was refused.
@@ -41,16 +91,16 @@ class Device {
   // The second holds our stream back until the other card's has reached its last mark.
   void mark() const;
   void follow(Device const& other) const;
-  // y[rows][outputs] = x[rows][inputs] times the transpose of matrix[outputs][inputs].
-  void multiply(bool half, void const* matrix, int outputs, int inputs, void const* x, int x_stride,
-                int rows, void* y) const;
+  void multiply(Multiplication const& product) const;
 
  private:
+  explicit Device(int gpu, std::nullptr_t) : gpu_(gpu), scratch_(gpu) {}
+
   int gpu_;
-  Memory workspace_, attention_parts_;
-  cudaStream_t stream_;
-  cudaEvent_t mark_;
-  cublasHandle_t blas_;
+  Scratch scratch_;
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t mark_ = nullptr;
+  cublasHandle_t blas_ = nullptr;
 };
 
 }  // namespace flexspec::tuned

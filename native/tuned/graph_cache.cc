@@ -4,6 +4,13 @@
 
 namespace flexspec::tuned {
 
+GraphCache::~GraphCache() {
+  free_on(mate_.device().gpu(), [this] {
+    for (auto const& [key, graph] : graphs_)
+      if (graph) cudaGraphExecDestroy(graph);
+  });
+}
+
 void GraphCache::run(Key key, std::function<void()> const& launch) {
   auto const [entry, is_new] = graphs_.try_emplace(key, nullptr);
   cudaGraphExec_t& graph = entry->second;

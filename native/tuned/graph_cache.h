@@ -16,6 +16,8 @@ class GraphCache {
 
   GraphCache(Teammate mate, bool enabled, bool upload)
       : mate_(mate), stream_(mate.device().stream()), enabled_(enabled), upload_(upload) {}
+  GraphCache(GraphCache const&) = delete;
+  ~GraphCache();
 
   // `launch` must make the same launches whenever the key is the same. It is captured at the key's
   // second use: the first lets cuBLAS load its kernels, and many a prompt's size never returns.

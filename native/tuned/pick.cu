@@ -79,10 +79,14 @@ __global__ void __launch_bounds__(kLargestBlock)
 }
 
 void Kernels::pick(int rows, void const* logits, Picks picks) const {
-  with_type(shape.half, [&](auto type) {
+  auto const launch = [&](auto const* typed) {
     pick_kernel<<<rows, threads_for(divide_up(shape.vocab, kLoadsInFlight)), 0, stream>>>(
-        static_cast<decltype(type) const*>(logits), shape.first_token, shape.vocab, picks);
-  });
+        typed, shape.first_token, shape.vocab, picks);
+  };
+  if (shape.logits_type() == Type::kFloat16)
+    launch(static_cast<__half const*>(logits));
+  else
+    launch(static_cast<float const*>(logits));
 }
 
 }  // namespace flexspec::tuned

@@ -27,7 +27,7 @@ Pick take_best(std::vector<Queue>& queues) {
 
 }  // namespace
 
-void write_picks(std::vector<Picks> const& parts, int rows, Scores& scores) {
+void write_picks(std::vector<Picks> const& parts, int rows, Scores scores) {
   auto const write = [&](Pick pick, double offset) {
     *scores.ids++ = pick.id;
     *scores.logprobs++ = pick.score - offset;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "tuned.h"
+#include "../engine.h"
 
 namespace flexspec::tuned {
 
@@ -22,7 +22,7 @@ struct Picks {
   int stride() const { return top_k + is_part; }
 };
 
-// From the whole vocabulary or its parts, in their order. Leaves `scores` at the next row's entry.
-void write_picks(std::vector<Picks> const& parts, int rows, Scores& scores);
+// From the whole vocabulary or its parts, in their order.
+void write_picks(std::vector<Picks> const& parts, int rows, Scores scores);
 
 }  // namespace flexspec::tuned

@@ -1,21 +1,53 @@
 // Wide loads and stores, and reductions.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <type_traits>
 
-#include "numbers.h"
+#include "../engine.h"
+#include "../numbers.h"
 
 namespace flexspec::tuned {
 
 constexpr int kWarp = 32, kLargestBlock = 1024;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// Calls `launch` with a value of the model's type.
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, __half>;
+template <class T>
+constexpr bool kIsBfloat = std::is_same_v<T, __nv_bfloat16>;
+
+// Calls `launch` with a value of that type.
 template <class Launch>
-void with_type(bool half, Launch launch) {
-  half ? launch(__half()) : launch(float());
+void with_type(Type type, Launch launch) {
+  if (type == Type::kFloat32) launch(float());
+  if (type == Type::kFloat16) launch(__half());
+  if (type == Type::kBfloat16) launch(__nv_bfloat16());
+}
+
+// One of the two 16-bit items in a word.
+template <class T>
+__device__ __forceinline__ float item_of(uint32_t pair, int which) {
+  if constexpr (kIsHalf<T>) return __ushort_as_half(pair >> 16 * which);
+  return __uint_as_float(pair >> 16 * which << 16);
+}
+
+__device__ __forceinline__ uint32_t pair_of(__half first, __half second) {
+  return __half_as_ushort(first) | uint32_t(__half_as_ushort(second)) << 16;
+}
+
+__device__ __forceinline__ uint32_t pair_of(__nv_bfloat16 first, __nv_bfloat16 second) {
+  return __nv_bfloat16_raw(first).x | uint32_t(__nv_bfloat16_raw(second).x) << 16;
+}
+
+// A pointer that was read from memory could point anywhere, which makes its accesses slower.
+template <class T>
+__device__ __forceinline__ T* in_global_memory(T* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 // Whole warps, as the reductions need.

@@ -10,7 +10,7 @@ using Quad = Pack<float, 4>;
 template <class T>
 __global__ void __launch_bounds__(kLargestBlock)
     embed_kernel(Row const* rows, Embedding arrays, int hidden, int head_size, int offset,
-                 int first_token, int vocab) {
+                 int first_token, int vocab, float rotary_scale) {
   Row const row = rows[blockIdx.x];
   auto const* tokens = static_cast<T const*>(arrays.tokens);
   auto const* positions = static_cast<T const*>(arrays.positions);
@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kLargestBlock)
   float* const rotation = arrays.rotations + blockIdx.x * head_size;
   for (int i = threadIdx.x; i < head_size / 2; i += blockDim.x) {
     float const angle = row.position * arrays.frequencies[i];
-    rotation[i] = cosf(angle);
-    rotation[head_size / 2 + i] = sinf(angle);
+    rotation[i] = rotary_scale * cosf(angle);
+    rotation[head_size / 2 + i] = rotary_scale * sinf(angle);
   }
 }
 
@@ -74,23 +74,38 @@ __global__ void __launch_bounds__(kLargestBlock)
   }
 }
 
-// A thread takes four items from each half of a head, which the rotation pairs.
+// A thread takes four items from each half of a head, which the rotation pairs. The threads of a
+// head are neighbours in one warp.
 template <class T>
-__global__ void fill_cache_kernel(Row const* rows, T* qkv, T const* bias, float const* rotations,
-                                  LayerCache cache, int heads, int kv_heads, int head_size) {
-  int const index = blockIdx.y * kThreads + threadIdx.x, half = head_size / 2;
-  int const head = index / (half / 4), item = index % (half / 4) * 4;
+__global__ void fill_cache_kernel(Row const* rows, Heads arrays, size_t layer_offset, int heads,
+                                  int kv_heads, int head_size, float epsilon) {
+  int const index = blockIdx.y * kThreads + threadIdx.x, half = head_size / 2, lanes = half / 4;
+  int const head = index / lanes, item = index % lanes * 4;
   int const all_heads = heads + 2 * kv_heads, column = head * head_size + item;
-  Row const row = rows[blockIdx.x];
-  if (head >= all_heads || row.slot < 0) return;
+  char* const cell = rows[blockIdx.x].cell;
+  if (!cell) return;
 
-  T* place = qkv + size_t(blockIdx.x) * all_heads * head_size + column;
-  Quad low = load<4>(place), high = load<4>(place + half);
-  if (bias)
+  bool const exists = head < all_heads, is_rotated = head < heads + kv_heads;
+  T* place = static_cast<T*>(arrays.qkv) + size_t(blockIdx.x) * all_heads * head_size + column;
+  Quad low{}, high{};
+  if (exists) low = load<4>(place), high = load<4>(place + half);
+  if (auto const* bias = static_cast<T const*>(arrays.bias); bias && exists)
     add_scaled(low, load<4>(bias + column)), add_scaled(high, load<4>(bias + column + half));
-  bool const is_value = head >= heads + kv_heads;
-  if (rotations && !is_value) {
-    float const* const rotation = rotations + blockIdx.x * head_size + item;
+  if (arrays.query_norm) {
+    float squares = 0;
+    for (int j = 0; j < 4; j++) squares += low[j] * low[j] + high[j] * high[j];
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      squares += exchange(squares, distance);
+    if (is_rotated) {
+      auto const* norm = static_cast<T const*>(head < heads ? arrays.query_norm : arrays.key_norm);
+      Quad const first = load<4>(norm + item), second = load<4>(norm + item + half);
+      float const scale = rsqrtf(squares / head_size + epsilon);
+      for (int j = 0; j < 4; j++) low[j] *= scale * first[j], high[j] *= scale * second[j];
+    }
+  }
+  if (!exists) return;
+  if (arrays.rotations && is_rotated) {
+    float const* const rotation = arrays.rotations + blockIdx.x * head_size + item;
     Quad const cosine = load<4>(rotation), sine = load<4>(rotation + half);
     for (int j = 0; j < 4; j++) {
       float const turned = low[j] * cosine[j] - high[j] * sine[j];
@@ -98,87 +113,89 @@ __global__ void fill_cache_kernel(Row const* rows, T* qkv, T const* bias, float 
       low[j] = turned;
     }
   }
-  if (head >= heads) {
-    size_t const lane = size_t(row.slot) * kv_heads + head - heads - (is_value ? kv_heads : 0);
-    place = static_cast<T*>(is_value ? cache.values : cache.keys) +
-            (lane * cache.cells + row.cell) * head_size + item;
-  }
+  if (head >= heads)
+    place = reinterpret_cast<T*>(in_global_memory(cell) + layer_offset) +
+            (head - heads) * kPageCells * head_size + item;
   store(place, low);
   store(place + half, high);
 }
 
 template <class T, int N>
-__global__ void activate_kernel(T* up, T const* bias, int intermediate, int width) {
+__global__ void activate_kernel(T* up, T const* bias, int intermediate, bool is_gated) {
   int const i = N * (blockIdx.y * kThreads + threadIdx.x);
   if (i >= intermediate) return;
-  T* const place = up + size_t(blockIdx.x) * width + i;
-  Pack<float, N> x = load<N>(place);
-  if (bias) {
-    add_scaled(x, load<N>(bias + i));
-    for (int j = 0; j < N; j++) x[j] = x[j] < 0 ? 0 : x[j];  // fmaxf would hide a NaN
-  } else {
-    Pack<float, N> const factor = load<N>(place + intermediate);
+  T* const row = up + size_t(blockIdx.x) * (1 + is_gated) * intermediate;
+  auto const read = [&](int column) {
+    Pack<float, N> items = load<N>(row + column);
+    if (bias) add_scaled(items, load<N>(bias + column));
+    return items;
+  };
+  Pack<float, N> x = read(i);
+  if (is_gated) {
+    Pack<float, N> const factor = read(intermediate + i);
     for (int j = 0; j < N; j++) x[j] = x[j] / (1 + expf(-x[j])) * factor[j];
+  } else {
+    for (int j = 0; j < N; j++) x[j] = x[j] < 0 ? 0 : x[j];  // fmaxf would hide a NaN
   }
-  store(place, x);
+  store(row + i, x);
 }
 
-// A thread owns 16 bytes of every cell of a head, so it can make a slot's moves in their order.
-__global__ void move_cells_kernel(SlotMoves const* slot_moves, CellMove const* moves, uint4* cache,
-                                  int slots, int kv_heads, int cells, int cell_size) {
+// A thread owns 16 bytes of every cell of one head's keys or values in one layer, so it can make a
+// slot's moves in their order.
+__global__ void move_cells_kernel(SlotMoves const* slot_moves, CellMove const* moves, int heads,
+                                  int cell_size) {
   int const index = blockIdx.x * kThreads + threadIdx.x, head = index / cell_size;
-  if (head >= kv_heads) return;
-  SlotMoves const own = slot_moves[blockIdx.z];
-  size_t const lane = (size_t(blockIdx.y) * slots + own.slot) * kv_heads + head;
-  uint4* const column = cache + lane * cells * cell_size + index % cell_size;
-  for (int i = own.first; i < own.first + own.count; i++)
-    column[size_t(moves[i].to) * cell_size] = column[size_t(moves[i].from) * cell_size];
+  if (head >= heads) return;
+  SlotMoves const own = slot_moves[blockIdx.y];
+  int const offset = head * kPageCells * cell_size + index % cell_size;
+  for (int i = own.first; i < own.first + own.count; i++) {
+    CellMove const move = moves[i];
+    reinterpret_cast<uint4*>(in_global_memory(move.to))[offset] =
+        reinterpret_cast<uint4 const*>(in_global_memory(move.from))[offset];
+  }
 }
 
 void Kernels::embed(Section<Row> rows, Embedding const& arrays) const {
-  with_type(shape.half, [&](auto type) {
+  with_type(shape.type, [&](auto type) {
     embed_kernel<decltype(type)><<<rows.size, threads_for(shape.hidden / 4), 0, stream>>>(
         rows.data, arrays, shape.hidden, shape.head_size, shape.position_offset, shape.first_token,
-        shape.vocab);
+        shape.vocab, shape.rotary_scale);
   });
 }
 
 void Kernels::add_and_norm(int rows, AddAndNorm const& arrays) const {
-  with_type(shape.half, [&](auto type) {
+  with_type(shape.type, [&](auto type) {
     add_and_norm_kernel<decltype(type)><<<rows, threads_for(shape.hidden / 4), 0, stream>>>(
         arrays, shape.hidden, shape.norm_epsilon);
   });
 }
 
-void Kernels::fill_cache(Section<Row> rows, void* qkv, void const* bias, float const* rotations,
-                         LayerCache cache) const {
+void Kernels::fill_cache(Section<Row> rows, int layer, Heads const& arrays) const {
   dim3 const grid(rows.size, divide_up(shape.qkv_width() / 8, kThreads));
-  with_type(shape.half, [&](auto type) {
-    using T = decltype(type);
-    fill_cache_kernel<<<grid, kThreads, 0, stream>>>(rows.data, static_cast<T*>(qkv),
-                                                     static_cast<T const*>(bias), rotations, cache,
-                                                     shape.heads, shape.kv_heads, shape.head_size);
+  with_type(shape.type, [&](auto type) {
+    fill_cache_kernel<decltype(type)><<<grid, kThreads, 0, stream>>>(
+        rows.data, arrays, layer * shape.layer_bytes_in_page(), shape.heads, shape.kv_heads,
+        shape.head_size, shape.norm_epsilon);
   });
 }
 
 void Kernels::activate(int rows, void* up, void const* bias) const {
   bool const is_aligned = shape.intermediate % 4 == 0;
   dim3 const grid(rows, divide_up(shape.intermediate / (is_aligned ? 4 : 1), kThreads));
-  with_type(shape.half, [&](auto type) {
+  with_type(shape.type, [&](auto type) {
     using T = decltype(type);
     auto const kernel = is_aligned ? activate_kernel<T, 4> : activate_kernel<T, 1>;
     kernel<<<grid, kThreads, 0, stream>>>(static_cast<T*>(up), static_cast<T const*>(bias),
-                                          shape.intermediate, shape.up_width());
+                                          shape.intermediate, shape.gated);
   });
 }
 
-void Kernels::move_cells(Batch const& batch, LayerCache cache, int slots) const {
-  int const cell_size = shape.head_size * shape.item_bytes() / sizeof(uint4);
-  dim3 const grid(divide_up(shape.kv_heads * cell_size, kThreads), 2 * shape.layers,
-                  batch.slot_moves.size);
-  move_cells_kernel<<<grid, kThreads, 0, stream>>>(batch.slot_moves.data, batch.moves.data,
-                                                   static_cast<uint4*>(cache.keys), slots,
-                                                   shape.kv_heads, cache.cells, cell_size);
+void Kernels::move_cells(Batch const& batch) const {
+  int const cell_size = shape.cell_bytes() / sizeof(uint4);
+  int const heads = 2 * shape.layers * shape.kv_heads;
+  dim3 const grid(divide_up(heads * cell_size, kThreads), batch.slot_moves.size);
+  move_cells_kernel<<<grid, kThreads, 0, stream>>>(batch.slot_moves.data, batch.moves.data, heads,
+                                                   cell_size);
 }
 
 }  // namespace flexspec::tuned

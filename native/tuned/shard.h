@@ -1,5 +1,4 @@
 // One card's share of a model: its memory and its launches. The card must be current.
-// backends/flexflow/tuned_layout.py plans for the same allocations.
 #pragma once
 
 #include "batch_writer.h"
@@ -10,16 +9,35 @@
 
 namespace flexspec::tuned {
 
+// All that a shard allocates beside its weights and its KV cache.
+struct Buffers {
+  // `gpu` is as for an Allocator.
+  Buffers(Settings const& settings, Architecture const& shape, Weights const& weights, int gpu);
+
+  Allocator memory;
+  BatchWriter writer;
+  int most_picks;
+  char* staging;      // for the offloaded matrix whose turn it is
+  char* dequantized;  // a slice of an FP8 matrix, in a pass of many rows
+  float *frequencies, *rotations;
+  // `wide` holds the queries, keys and values, and later the feed-forward's inner rows.
+  char *residual, *normed, *wide, *attended, *update;
+  char* logits = nullptr;
+  Pick *picks = nullptr, *downloaded_picks = nullptr;
+  // The residual, on its way to the next stage. It goes by the host, because on some boards a
+  // direct copy reports success and drops the data.
+  char* handed_over = nullptr;
+};
+
 class Shard {
  public:
-  Shard(Teammate mate, Settings const& settings, Architecture const& shape);
+  Shard(Teammate mate, Settings const& settings, Architecture const& shape,
+        std::shared_ptr<Weights const> weights);
 
-  void set_weight(std::string const& name, void const* data, size_t bytes) const {
-    weights_.set(device_, name, data, bytes);
-  }
+  std::shared_ptr<Weights const> const& weights() const { return weights_; }
 
   // Starts a pass. `before` is the shard that hands over the rows, unless this one embeds them.
-  void launch(std::vector<Piece> const& pieces, Shard const* before);
+  void launch(Pass const& pass, KvCache const& cache, Shard const* before);
   void wait() const { mate_.wait(); }
   std::string take_capture_failure() { return graphs_.take_failure(); }
 
@@ -33,27 +51,14 @@ class Shard {
  private:
   void launch_layers() const;
   void add_and_norm(Linear const* previous, Norm const& norm) const;
-  void multiply(Linear const& linear, Memory const& x, int x_stride, int rows,
-                Memory const& y) const;
-  LayerCache cache_of(int layer) const;
-  Memory rows_of(size_t width) const;
+  void multiply(Linear linear, void const* x, int x_stride, char* y) const;
 
   Teammate const mate_;
   Device const& device_;
-  Settings const& settings_;
   Architecture const shape_;
   Kernels const kernels_;
-  Weights const weights_;
-  size_t const keys_bytes_;  // of one layer
-  int const most_picks_;
-  Memory const cache_, staging_, frequencies_, rotations_;
-  // `wide_` holds the queries, keys and values, and later the feed-forward's inner rows.
-  Memory const residual_, normed_, wide_, attended_, update_;
-  Memory const logits_, picks_, downloaded_picks_;
-  // The residual, on its way to the next stage. It goes by the host, because on some boards a
-  // direct copy reports success and drops the data.
-  Memory const handed_over_;
-  BatchWriter writer_;
+  std::shared_ptr<Weights const> const weights_;
+  Buffers buffers_;
   GraphCache graphs_;
   Batch batch_{};
   Picks downloaded_{};

@@ -12,24 +12,38 @@ namespace {
 
 // NCCL picks an algorithm by the size, and takes its memory at its first use.
 constexpr size_t kTrialSizes[] = {1 << 12, 1 << 16, 1 << 21};
-static_assert(kTrialSizes[2] <= kAttentionPartFloats);
+static_assert(kTrialSizes[2] <= kPartFloats);
 
 }  // namespace
 
+std::shared_ptr<Team> Team::open(Settings const& settings) {
+  // After a failure, its threads and collectives may never end.
+  std::shared_ptr<Team> const team(new Team(settings), [](Team* own) {
+    if (!own->has_failed()) delete own;
+  });
+  team->prepare();
+  return team;
+}
+
+// The graphs that use the communicators are gone by now, or this would wait for them.
+Team::~Team() {
+  crew_.reset();
+  for (size_t card = 0; card < communicators_.size(); card++)
+    free_on(device(card).gpu(), [&] { ncclCommDestroy(communicators_[card]); });
+}
+
 void Team::prepare() {
-  if (is_prepared_) return;
   int const cards = settings_.tensor * settings_.pipeline;
-  for (int card = devices_.size(); card < cards; card++) {
+  for (int card = 0; card < cards; card++) {
     CurrentCard const current(settings_.gpu + card);
     devices_.emplace_back(settings_.gpu + card);
   }
-  if (cards > 1 && !crew_)
+  if (cards > 1)
     crew_.emplace(settings_.tensor, settings_.patience, [this] { abort_collectives(); });
   for (int stage = 0; settings_.tensor > 1 && stage < settings_.pipeline; stage++) {
-    if (communicators_.size() == size_t(stage * settings_.tensor)) connect(stage);
+    connect(stage);
     for (size_t count : kTrialSizes) run(stage, [&](int card) { try_connection(card, count); });
   }
-  is_prepared_ = true;
 }
 
 void Team::run(int stage, std::function<void(int card)> const& work) {
@@ -58,11 +72,11 @@ void Team::connect(int stage) {
 // On a board whose peer-to-peer transfers are broken, NCCL starts, and then stalls or miscounts.
 void Team::try_connection(int card, size_t count) {
   Teammate const mate(*this, card, /*is_alone=*/false);
-  float* const scratch = mate.device().attention_parts();
+  float* const scratch = mate.device().parts();
   std::vector<float> items(count, 1 + card % settings_.tensor);
   size_t const bytes = count * sizeof(float);
   mate.device().copy(scratch, items.data(), bytes, cudaMemcpyHostToDevice);
-  mate.add_up(scratch, count, /*half=*/false);
+  mate.add_up(scratch, count, Type::kFloat32);
   mate.wait();
   mate.device().copy(items.data(), scratch, bytes, cudaMemcpyDeviceToHost);
   mate.wait();
@@ -83,12 +97,15 @@ void Team::abort_collectives() const {
     }).detach();
 }
 
-void Teammate::add_up(void* items, size_t count, bool half) const {
+void Teammate::add_up(void* items, size_t count, Type type) const {
   if (is_alone_) return;
   check(cudaGetLastError());  // of the kernel before, which NCCL might clear
+  ncclDataType_t const item = type == Type::kFloat32   ? ncclFloat
+                              : type == Type::kFloat16 ? ncclHalf
+                                                       : ncclBfloat16;
   together([&] {
-    check_nccl(ncclAllReduce(items, items, count, half ? ncclHalf : ncclFloat, ncclSum,
-                             team_.communicators_[card_], device().stream()));
+    check_nccl(ncclAllReduce(items, items, count, item, ncclSum, team_.communicators_[card_],
+                             device().stream()));
   });
 }
 

@@ -2,23 +2,29 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "../engine.h"
 #include "../nccl/nccl.h"
 #include "crew.h"
 #include "device.h"
-#include "tuned.h"
 
 namespace flexspec::tuned {
 
-// Lives as long as the process.
+// The models of a load share it.
 class Team {
  public:
-  explicit Team(Settings const& settings) : settings_(settings) {}
+  // Opens the cards and connects them.
+  static std::shared_ptr<Team> open(Settings const& settings);
 
-  // Opens the cards and connects them. After std::bad_alloc, it can be called again.
-  void prepare();
+  Settings const& settings() const { return settings_; }
+  bool has_failed() const { return crew_ && crew_->is_broken(); }
+  // Throws the failure again.
+  void require_unbroken() const {
+    if (has_failed()) crew_->rethrow();
+  }
   Device const& device(int card) const { return devices_[card]; }
 
   // Runs on all cards of a stage at once, each current on a thread of its own: one thread that
@@ -29,15 +35,18 @@ class Team {
  private:
   friend class Teammate;
 
+  explicit Team(Settings const& settings) : settings_(settings) {}
+  ~Team();
+
+  void prepare();
   void connect(int stage);
   void try_connection(int card, size_t count);
   void abort_collectives() const;
 
-  Settings const& settings_;
+  Settings const settings_;
   std::deque<Device> devices_;
   std::vector<ncclComm_t> communicators_;
   std::optional<Crew> crew_;
-  bool is_prepared_ = false;
 };
 
 struct Outvoted : std::exception {};
@@ -48,6 +57,7 @@ class Teammate {
   Teammate(Team& team, int card, bool is_alone) : team_(team), card_(card), is_alone_(is_alone) {}
 
   Device const& device() const { return team_.device(card_); }
+  int card() const { return card_; }
   bool is_alone() const { return is_alone_; }
 
   // Waits for the others, and says whether all voted yes.
@@ -64,7 +74,7 @@ class Teammate {
   }
 
   // Replaces the items with their sums over the cards.
-  void add_up(void* items, size_t count, bool half) const;
+  void add_up(void* items, size_t count, Type type) const;
   // For the stream, which would never end if another card were lost.
   void wait() const;
 

@@ -1,9 +1,8 @@
 #include "weights.h"
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "numbers.h"
+#include "../numbers.h"
 
 namespace flexspec::tuned {
 namespace {
@@ -12,74 +11,79 @@ constexpr size_t kAlignment = 256;  // cuBLAS's fastest kernels want it
 
 }  // namespace
 
-Weights::Weights(Architecture const& shape) : shape_(shape) {
+Weights::Weights(Architecture const& shape, int gpu) : memory(gpu), shape_(shape) {
   lay_out();  // from address 0, to learn the sizes
-  on_device_ = device_memory(next_on_device_);
-  on_host_ = pinned_memory(next_on_host_);
-  next_on_device_ = reinterpret_cast<uintptr_t>(on_device_.get());
-  next_on_host_ = reinterpret_cast<uintptr_t>(on_host_.get());
-  lay_out();
+  // One allocation each, because the driver rounds every large one up to 2 MiB.
+  next_on_card_ = reinterpret_cast<uintptr_t>(memory.on_card(next_on_card_));
+  next_on_host_ = reinterpret_cast<uintptr_t>(memory.pinned(next_on_host_));
+  if (gpu != Allocator::kOnlyCount) lay_out();
 }
 
-void Weights::set(Device const& device, std::string const& name, void const* data,
-                  size_t bytes) const {
+bool Weights::set(Device const& device, std::string const& name, std::string_view data) const {
   auto const place = places_.find(name);
-  if (place == places_.end()) throw std::invalid_argument("no weight is named " + name);
-  if (place->second.bytes != bytes) throw std::invalid_argument(name + " has the wrong size");
-  device.copy(reinterpret_cast<void*>(place->second.address), data, bytes, cudaMemcpyDefault);
+  if (place == places_.end()) return false;
+  auto const [address, bytes] = place->second;
+  if (bytes != data.size()) throw std::invalid_argument(name + " has the wrong size");
+  device.copy(reinterpret_cast<void*>(address), data.data(), bytes, cudaMemcpyDefault);
   device.wait();
+  return true;
 }
 
 void Weights::lay_out() {
-  bool const opt = shape_.is_opt;
-  int const hidden = shape_.hidden, inner = shape_.intermediate;
-  size_t const table = size_t(shape_.vocab) * hidden;
-  if (shape_.is_first_stage) tokens = take({"embed_tokens.weight"}, table);
-  if (shape_.is_first_stage && opt)
-    positions = take({"embed_positions.weight"}, size_t(shape_.position_rows) * hidden);
+  size_t const hidden = shape_.hidden, table = shape_.vocab * hidden;
+  bool const is_first = shape_.is_first_stage;
+  tokens = array("embed_tokens.weight", table, is_first);
+  positions = array("embed_positions.weight", (shape_.position_offset + shape_.positions) * hidden,
+                    is_first && shape_.positions);
   layers.resize(shape_.layers);
   for (int i = 0; i < shape_.layers; i++) {
-    std::string const name = "layers." + std::to_string(i) + ".";
+    std::string const name = "layers." + std::to_string(shape_.first_layer + i) + ".";
     bool const on_host = i >= shape_.layers - shape_.offloaded_layers;
-    Layer& layer = layers[i];
-    layer.attention_norm = norm(name + (opt ? "self_attn_layer_norm" : "input_layernorm"));
-    layer.qkv = linear(name + "self_attn.qkv_proj", shape_.qkv_width(), hidden, on_host);
-    layer.out = linear(name + (opt ? "self_attn.out_proj" : "self_attn.o_proj"), hidden,
-                       shape_.attention_width(), on_host);
-    layer.feed_forward_norm = norm(name + (opt ? "final_layer_norm" : "post_attention_layernorm"));
-    if (opt) {
-      layer.up = linear(name + "fc1", inner, hidden, on_host);
-    } else {
-      void const* const both = take({name + "mlp.gate_proj.weight", name + "mlp.up_proj.weight"},
-                                    size_t(inner) * hidden, on_host);
-      layer.up = {both, nullptr, 2 * inner, hidden, on_host};
-    }
-    layer.down = linear(name + (opt ? "fc2" : "mlp.down_proj"), hidden, inner, on_host);
+    layers[i] = {
+        norm(name + "input_layernorm"),
+        linear(name + "self_attn.qkv_proj", shape_.qkv_width(), hidden, shape_.qkv_bias, on_host),
+        array(name + "self_attn.q_norm.weight", shape_.head_size, shape_.head_norms),
+        array(name + "self_attn.k_norm.weight", shape_.head_size, shape_.head_norms),
+        linear(name + "self_attn.o_proj", hidden, shape_.attention_width(), shape_.out_bias,
+               on_host),
+        norm(name + "post_attention_layernorm"),
+        linear(name + "mlp.up_proj", shape_.up_width(), hidden, shape_.mlp_bias, on_host),
+        linear(name + "mlp.down_proj", hidden, shape_.intermediate, shape_.mlp_bias, on_host)};
   }
   if (!shape_.is_last_stage) return;
-  final_norm = norm(opt ? "final_layer_norm" : "norm");
-  head = {take({"lm_head.weight"}, table), nullptr, shape_.vocab, hidden, false};
+  final_norm = norm("norm");
+  head = shape_.tied_head && is_first
+             ? tokens
+             : array(shape_.tied_head ? "embed_tokens.weight" : "lm_head.weight", table);
 }
 
-// Room for arrays that follow each other without a gap.
-void const* Weights::take(std::vector<std::string> const& names, size_t items_each, bool on_host) {
-  uintptr_t& next = on_host ? next_on_host_ : next_on_device_;
+void const* Weights::take(std::string const& name, size_t bytes, bool on_host) {
+  uintptr_t& next = on_host ? next_on_host_ : next_on_card_;
   uintptr_t const start = next;
-  size_t const bytes = items_each * shape_.item_bytes(), total = names.size() * bytes;
-  for (size_t i = 0; i < names.size(); i++) places_[names[i]] = {start + i * bytes, bytes};
-  next += round_up(total, kAlignment);
-  if (on_host) largest_on_host = std::max(largest_on_host, total);
+  places_[name] = {start, bytes};
+  next += round_up(bytes, kAlignment);
+  if (on_host) largest_on_host = std::max(largest_on_host, bytes);
   return reinterpret_cast<void const*>(start);
 }
 
-Norm Weights::norm(std::string const& name) {
-  return {take({name + ".weight"}, shape_.hidden),
-          shape_.is_opt ? take({name + ".bias"}, shape_.hidden) : nullptr};
+void const* Weights::array(std::string const& name, size_t items, bool exists) {
+  return exists ? take(name, items * shape_.item_bytes()) : nullptr;
 }
 
-Linear Weights::linear(std::string const& name, int outputs, int inputs, bool on_host) {
-  return {take({name + ".weight"}, size_t(outputs) * inputs, on_host),
-          shape_.is_opt ? take({name + ".bias"}, outputs) : nullptr, outputs, inputs, on_host};
+Norm Weights::norm(std::string const& name) {
+  return {array(name + ".weight", shape_.hidden),
+          array(name + ".bias", shape_.hidden, shape_.layer_norm)};
+}
+
+Linear Weights::linear(std::string const& name, int outputs, int inputs, bool has_bias,
+                       bool on_host) {
+  size_t const items = size_t(outputs) * inputs, blocks = items / (kScaleBlock * kScaleBlock);
+  return {take(name + ".weight", shape_.fp8 ? items : items * shape_.item_bytes(), on_host),
+          shape_.fp8 ? take(name + ".scales", blocks * sizeof(float)) : nullptr,
+          array(name + ".bias", outputs, has_bias),
+          outputs,
+          inputs,
+          on_host};
 }
 
 }  // namespace flexspec::tuned

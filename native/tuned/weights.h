@@ -5,36 +5,31 @@
 
 #include "architecture.h"
 #include "device.h"
+#include "kernels.h"
 
 namespace flexspec::tuned {
 
-struct Norm {
-  void const *weight, *bias;
-};
-
-struct Linear {
-  void const *matrix, *bias;
-  int outputs, inputs;
-  bool is_on_host;
-};
-
 struct Layer {
   Norm attention_norm;
-  Linear qkv, out;
+  Linear qkv;
+  void const *query_norm, *key_norm;
+  Linear out;
   Norm feed_forward_norm;
-  Linear up, down;  // a LLaMA's `up` is its gate, then its up projection
+  Linear up, down;  // a gated `up` is the gate, then the up projection
 };
 
 class Weights {
  public:
-  explicit Weights(Architecture const& shape);
+  // `gpu` is as for an Allocator.
+  Weights(Architecture const& shape, int gpu);
 
-  void set(Device const& device, std::string const& name, void const* data, size_t bytes) const;
+  // Returns false if another stage has that weight.
+  bool set(Device const& device, std::string const& name, std::string_view data) const;
 
-  void const *tokens = nullptr, *positions = nullptr;
+  Allocator memory;
+  void const *tokens = nullptr, *positions = nullptr, *head = nullptr;
   std::vector<Layer> layers;
   Norm final_norm{};
-  Linear head{};
   size_t largest_on_host = 0;  // in bytes
 
  private:
@@ -44,14 +39,13 @@ class Weights {
   };
 
   void lay_out();
-  void const* take(std::vector<std::string> const& names, size_t items_each, bool on_host = false);
+  void const* take(std::string const& name, size_t bytes, bool on_host = false);
+  void const* array(std::string const& name, size_t items, bool exists = true);
   Norm norm(std::string const& name);
-  Linear linear(std::string const& name, int outputs, int inputs, bool on_host);
+  Linear linear(std::string const& name, int outputs, int inputs, bool has_bias, bool on_host);
 
-  Architecture const& shape_;
-  // One allocation each, because the driver rounds every large one up to 2 MiB.
-  Memory on_device_ = device_memory(0), on_host_ = pinned_memory(0);
-  uintptr_t next_on_device_ = 0, next_on_host_ = 0;
+  Architecture const shape_;
+  uintptr_t next_on_card_ = 0, next_on_host_ = 0;
   std::map<std::string, Place> places_;
 };
 

@@ -1,7 +1,8 @@
 """The engine, in this process. Native code loads only when a model does."""
 
 from ...system.obstacles import Obstacle
-from .engine import EngineProcess, can_hold, load
-from .support import UPSTREAM_MAX_LENGTH, obstacles
+from .loading import can_hold, has_legion, load
+from .support import obstacles
+from .switches import uses_graphs
 
-__all__ = ["UPSTREAM_MAX_LENGTH", "EngineProcess", "Obstacle", "can_hold", "load", "obstacles"]
+__all__ = ["Obstacle", "can_hold", "has_legion", "load", "obstacles", "uses_graphs"]

@@ -1,50 +1,69 @@
-"""How much memory the engine takes of each card. Its paths add their own formulas."""
+"""The settings of a load, and the memory that the engine says they take."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
+from ...errors import BackendError
+from ...system.loader import load_engine
 from ...system.memory import NCCL_MIB, OUTSIDE_MIB, whole_mib
 from ..seam import MAX_TREE_NODES
-from .shape import Shape
-from .split import Shard, Split
-
-MAX_SLOTS = 64
+from .description import Description
+from .model import EngineModel
+from .split import Split
 
 
 @dataclass(frozen=True)
-class Layout(ABC):
-    """All that decides how much memory the engine takes. Every model has the same slots."""
+class Layout:
+    """The native code reads it as its Settings."""
 
-    FIXED_BYTES: ClassVar[int]
-    LARGER_PASSES: ClassVar[tuple[int, ...]] = ()
-    """Other values that `rows` can have, best first."""
-    OFFLOADS_BY_STAGE: ClassVar[bool] = False
-    """Whether the stages may offload different numbers of layers."""
+    patience: ClassVar[int] = 120
+    """In seconds. A pass whose cards have waited this long for each other has failed."""
+    tree_nodes: ClassVar[int] = MAX_TREE_NODES
 
-    shapes: tuple[Shape, ...]
-    """The target, then its drafters."""
-    dtype: str
+    kernels: str
+    models: tuple[Description, ...]
+    """The target, then its drafters, as the engine holds them."""
     max_length: int
     slots: int = 1
+    cache_tokens: int = 0
+    """What each model's KV cache can grow to, for all slots together."""
     offloaded: tuple[int, ...] = ()
     """Layers of each stage of the target. Their matrices visit a card in turn."""
     rows: int = 128
     """The most tokens of a pass."""
     split: Split = field(default_factory=Split)
     """Of the target."""
+    twins: tuple[EngineModel | None, ...] = ()
+    """For each model, an open one that can lend it its weights."""
+    gpu: int = 0
+    graphs: bool = True
+    graph_upload: bool = False
 
     @property
-    def cells(self) -> int:
-        return self.max_length + MAX_TREE_NODES
+    def tensor(self) -> int:
+        return self.split.tensor
+
+    @property
+    def pipeline(self) -> int:
+        return self.split.pipeline
+
+    @property
+    def is_fixed(self) -> bool:
+        """Legion's memory is: each slot has its whole length, and passes do not grow."""
+        return self.kernels == "upstream"
 
     @property
     def most_slots(self) -> int:
-        return MAX_SLOTS
-
-    @property
-    def is_half(self) -> bool:
-        return self.dtype == "float16"
+        if not self.is_fixed:
+            return 256
+        # Upstream's kernels index a layer's KV cache with 32 bits.
+        widths = [model.heads * model.head_size for model in self.models]
+        cells = self.max_length + self.tree_nodes
+        slots = (2**31 - 1) // (cells * max([widths[0] // self.tensor, *widths[1:]]))
+        if not slots:
+            raise BackendError("a layer's KV cache must stay under 2^31 elements: lower max_length")
+        return min(slots, 64)
 
     @property
     def offloaded_layers(self) -> int:
@@ -52,29 +71,17 @@ class Layout(ABC):
 
     def offloading(self, layers: int) -> Self:
         """With that many layers of each stage on the host, or all that it has."""
-        stages = self.split.stages(self.shapes[0].layers)
+        stages = self.split.stages(self.models[0].layers)
         return replace(self, offloaded=tuple(min(layers, len(stage)) for stage in stages))
 
     @property
     def offloaded_bytes(self) -> int:
-        return sum(map(self._offloaded_bytes, self._shards))
-
-    @property
-    def staging_mib(self) -> int:
-        """On each card."""
-        if not self.offloaded_layers:
-            return 0
-        largest = max(self._largest_matrix(shard.shape) for shard in self._shards)
-        return whole_mib(largest * self._item_bytes)
+        return sum(offloaded for _, offloaded in self._footprints)
 
     @property
     def pools_mib(self) -> list[int]:
-        """Of each card. The first has the drafters too."""
-        sizes = [self._held_bytes(shard) - self._offloaded_bytes(shard) for shard in self._shards]
-        for drafter in self.shapes[1:]:
-            sizes[0] += self._held_bytes(*Split().shards(self.as_held(drafter)))
-        staging_mib = self.staging_mib
-        return [whole_mib(self.FIXED_BYTES + size) + staging_mib for size in sizes]
+        """Of each card, with the KV caches full. The first has the drafters too."""
+        return [whole_mib(on_card) for on_card, _ in self._footprints]
 
     @property
     def pool_mib(self) -> int:
@@ -83,29 +90,31 @@ class Layout(ABC):
     @property
     def outside_mib(self) -> int:
         """What the libraries take of each card."""
-        return OUTSIDE_MIB + (NCCL_MIB if self.split.tensor > 1 else 0)
+        return OUTSIDE_MIB + (NCCL_MIB if self.tensor > 1 else 0)
 
-    def as_held(self, shape: Shape) -> Shape:
-        return shape
+    def split_of(self, index: int) -> Split:
+        return Split() if index else self.split
 
-    @property
-    def _shards(self) -> tuple[Shard, ...]:
-        return self.split.shards(self.as_held(self.shapes[0]))
+    def allocate(self, models: list[EngineModel]) -> list[int]:
+        """Gives each its native model, and returns the indices of those that lack their weights."""
+        specs = self._specs()
+        try:
+            for index, native in enumerate(getattr(load_engine(), self.kernels).load(self, specs)):
+                models[index].native = native
+            return [index for index, (_, _, twin) in enumerate(specs) if not twin]
+        finally:
+            specs.clear()  # a traceback would keep the twins' memory
 
-    @property
-    def _item_bytes(self) -> int:
-        return 2 if self.is_half else 4
+    @cached_property
+    def _footprints(self) -> list[tuple[int, int]]:
+        return list(getattr(load_engine(), self.kernels).measure(self, self._specs()))
 
-    def _largest_matrix(self, shape: Shape) -> int:
-        return max(shape.layer_matrices())
-
-    def _offloaded_bytes(self, shard: Shard) -> int:
-        layers = self.offloaded[shard.stage] if self.offloaded else 0
-        return layers * sum(shard.shape.layer_matrices()) * self._item_bytes
-
-    def _held_bytes(self, shard: Shard) -> int:
-        kv_cache = len(shard.layers) * 2 * self.slots * self.cells * shard.shape.kv_width
-        return (shard.weight_count + kv_cache) * self._item_bytes + self._scratch_bytes(shard)
-
-    @abstractmethod
-    def _scratch_bytes(self, shard: Shard) -> int: ...
+    def _specs(self) -> list[tuple[object, ...]]:
+        specs: list[tuple[object, ...]] = []
+        for index, model in enumerate(self.models):
+            offloaded = () if index else self.offloaded
+            shards = self.split_of(index).shards(model)
+            shares = [each.share(offloaded[each.stage] if offloaded else 0) for each in shards]
+            twin = self.twins[index] if self.twins else None
+            specs.append((model, shares, twin and twin.native))
+        return specs

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import le
 
-from ...errors import OutOfMemoryError
+from ...errors import OutOfMemoryError, warn_once
 from ...system.memory import MIB, gpu_budget, require_host_memory
 from ..job import DEFAULT_SLOTS, Job
 from .layout import Layout
 
-# Of the memory that one slot leaves free, the share that further slots may take unasked.
+# The text that a load makes room for, if the job does not say.
+USUAL_LENGTH = 4096
+# A load that has no room for the first is refused. The second keeps sums within 32 bits.
+_LEAST_TOKENS, _MOST_TOKENS = 128, 2**30
+# Of the memory that one fixed slot leaves free, the share that further slots may take unasked.
 _SPARE_SHARE = 0.25
 
 
@@ -34,28 +38,58 @@ class _Room:
 
 
 def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
-    """Adds slots to a layout that has one, and offloads as few layers as the job's limits allow."""
+    """Gives a layout its slots and KV cache, and offloads as few layers as the limits allow."""
     room = _Room(free_bytes, least.outside_mib, job.max_gpu_memory)
     shares = (gpu_budget(free, job.max_gpu_memory) // MIB for free in free_bytes)
     budgets = list(map(min, room.mib, shares))
-    slots = job.slots or min(DEFAULT_SLOTS, 1 + _spare_slots(least, room))
-    layout = replace(least, slots=min(slots, least.most_slots))
-    if job.offload and not room.holds(layout):
+    layout = _wanted(least, job, room)
+    if job.offload and not room.holds(layout) and not any(layout.twins[:1]):
         layout = _offloading_least(layout, budgets)
-    if not room.holds(layout):
-        raise OutOfMemoryError(_shortage(layout, room, job.gpu_indices))
-    if layout.offloaded_layers:
+    shortest = replace(layout, cache_tokens=min(layout.cache_tokens, _LEAST_TOKENS))
+    if not room.holds(shortest):
+        raise OutOfMemoryError(_shortage(shortest, room, job.gpu_indices))
+    if layout.offloaded_bytes:
         require_host_memory(layout.offloaded_bytes, job.max_host_memory)
-    # A prompt reads the weights once a pass, so what is left goes to larger passes.
-    larger = (replace(layout, rows=rows) for rows in layout.LARGER_PASSES)
-    return next((each for each in larger if _is_within(each, budgets)), layout)
+    if layout.is_fixed:
+        return layout
+
+    # A prompt reads the weights once a pass, so what is left goes to larger passes first.
+    larger = (replace(layout, rows=rows) for rows in (1024, 512, 256))
+    layout = next((each for each in larger if _is_within(each, budgets)), layout)
+    # Its own tree follows each text, and it may end just inside a page.
+    useful = min(layout.slots * (layout.max_length + 2 * layout.tree_nodes), _MOST_TOKENS)
+    tokens = max(
+        _most_that_fits(layout, "cache_tokens", room.mib),
+        _most_that_fits(replace(layout, cache_tokens=useful), "cache_tokens", budgets),
+    )
+    if tokens < (job.max_length or 0):
+        warn_once(f"max_length is {job.max_length}, but the KV cache has room for {tokens} tokens")
+    return replace(layout, cache_tokens=tokens)
+
+
+def fits_whole(least: Layout, job: Job, *free_bytes: int) -> bool:
+    """Without offload, and with the KV cache that the job wants."""
+    room = _Room(free_bytes, least.outside_mib, job.max_gpu_memory)
+    return room.holds(_wanted(least, job, room))
+
+
+def _wanted(least: Layout, job: Job, room: _Room) -> Layout:
+    """With a KV cache that is worth the whole card, and offload."""
+    slots = job.slots or DEFAULT_SLOTS
+    if least.is_fixed and not job.slots:
+        slots = 1 + _spare_slots(least, room)
+    slots = min(slots, least.most_slots)
+    tokens = min(least.max_length, USUAL_LENGTH)
+    if job.max_length:
+        tokens = job.max_length * (slots if job.slots else 1)
+    return replace(least, slots=slots, cache_tokens=min(tokens, _MOST_TOKENS))
 
 
 def _offloading_least(layout: Layout, budgets: list[int]) -> Layout:
     """Or all the layers of a stage for which nothing is enough."""
-    options = [layout.offloading(count) for count in range(1, layout.shapes[0].layers + 1)]
+    options = [layout.offloading(count) for count in range(1, layout.models[0].layers + 1)]
     layout = next((each for each in options if _is_within(each, budgets)), options[-1])
-    for stage in range(layout.split.pipeline) if layout.OFFLOADS_BY_STAGE else ():
+    for stage in range(layout.split.pipeline) if not layout.is_fixed else ():
         cards = slice(stage * layout.split.tensor, (stage + 1) * layout.split.tensor)
         before, after = layout.offloaded[:stage], layout.offloaded[stage + 1 :]
         for count in range(layout.offloaded[stage]):
@@ -104,22 +138,23 @@ def _remedies(layout: Layout, room: _Room, is_by_ceiling: bool) -> Iterator[str]
     if is_by_ceiling:
         yield f"raise that ceiling to {layout.pool_mib}"
     for option, field, least in (("max_batch", "slots", 1), ("max_length", "max_length", 16)):
-        if (most := _most_that_fits(layout, field, room)) >= least:
+        if (most := _most_that_fits(layout, field, room.mib)) >= least:
             yield f"lower {option} (now {getattr(layout, field)}) to {most}"
+    halved = tuple(replace(model, dtype="float16") for model in layout.models)
     changes = {
-        "use dtype 'float16'": replace(layout, dtype="float16"),
-        "drop the drafters": replace(layout, shapes=layout.shapes[:1]),
-        "set offload=True (-offload)": layout.offloading(layout.shapes[0].layers),
+        "use dtype 'float16'": replace(layout, models=halved, twins=()),
+        "drop the drafters": replace(layout, models=layout.models[:1]),
+        "set offload=True (-offload)": layout.offloading(layout.models[0].layers),
     }
     yield from (change for change, changed in changes.items() if room.holds(changed))
     yield "use more GPUs (tensor_parallel, pipeline_parallel)"
     yield "choose a smaller model"
     if not is_by_ceiling:
-        yield "free the GPU of other work"
+        yield "free the GPU of other work, such as an LLM that is still open"
 
 
-def _most_that_fits(layout: Layout, field: str, room: _Room) -> int:
+def _most_that_fits(layout: Layout, field: str, limits_mib: list[int]) -> int:
     def is_too_much(value: int) -> bool:
-        return not room.holds(replace(layout, **{field: value}))  # type: ignore[arg-type]
+        return not _is_within(replace(layout, **{field: value}), limits_mib)  # type: ignore[arg-type]
 
     return bisect_left(range(1, getattr(layout, field) + 1), True, key=is_too_much)

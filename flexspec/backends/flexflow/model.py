@@ -1,15 +1,14 @@
-"""What the engine's two paths share of the seam: cache moves wait for their slot's next pass."""
+"""The seam on the engine. The native code cuts the work into passes, and describes them."""
 
 import os
-from dataclasses import dataclass
-from types import ModuleType
+from typing import Any, ClassVar
 
-from ...errors import BackendError, OutOfMemoryError
-from ...system.loader import nccl_in_use
-from ..seam import Integers, Model
+import numpy as np
 
-Moves = list[tuple[int, int]]
-"""Cells, as source and destination."""
+from ...errors import BackendError, CacheFullError, OutOfMemoryError, warn_once
+from ...system.loader import load_engine, nccl_in_use
+from ..seam import Integers, Model, Scores, Work
+from .description import Description
 
 _WHEN_NCCL_FAILS = (
     "NCCL_DEBUG=WARN says more. Try NCCL_P2P_DISABLE=1, NCCL_SOCKET_IFNAME=lo, "
@@ -18,23 +17,57 @@ _WHEN_NCCL_FAILS = (
 )
 
 
-@dataclass(frozen=True)
-class Handle:
-    native: ModuleType
-    number: int
-    dtype: str
-    rows: int
-
-
 class EngineModel(Model):
+    has_failed: ClassVar[bool] = False
+    """Any of this process has. Most CUDA errors last as long as the process."""
+
     def __init__(
-        self, name: str, vocab_size: int, max_length: int, slots: int, handle: Handle
+        self, name: str, model: Description, max_length: int, slots: int, cache_tokens: int
     ) -> None:
-        super().__init__(name, vocab_size, max_length, slots)
-        self._handle = handle
+        super().__init__(name, model.vocab, min(max_length, model.context), slots)
+        self.native: Any = None
+        """The only reference to the native model, which frees its memory when it goes."""
+        self.offloaded: tuple[int, ...] = ()
+        self._logits_type = "float16" if model.dtype == "float16" else "float32"
+        self._cache_tokens = cache_tokens
         self._process = os.getpid()
-        self.has_failed = False
-        self._moves: list[Moves] = [[] for _ in range(slots)]
+        # Cells, as source and destination. They wait for their slot's next pass.
+        self._moves: list[list[tuple[int, int]]] = [[] for _ in range(slots)]
+
+    def _forward(self, works: list[Work], top_k: int, logits: bool) -> list[Scores]:
+        if os.getpid() != self._process:
+            raise BackendError(
+                "the engine does not survive a fork: make a new LLM in the forked process"
+            )
+        extensions, spans, end = [], [], 0
+        for work in works:
+            slot, state, rows = work.slot, work.state, work.rows
+            extensions.append(
+                (slot, state.committed, state.parents, work.tokens, rows, self._moves[slot])
+            )
+            spans.append(slice(end, end := end + len(rows)))
+        whole = np.empty((end, self.vocab_size), self._logits_type) if logits else None
+        try:
+            ids, logprobs, no_graphs = self.native.forward(extensions, top_k, whole)
+        except load_engine().CacheFull as error:
+            raise CacheFullError(
+                f"a request has outgrown the KV cache of {self.name}, which has room for "
+                f"{min(self._cache_tokens, int(str(error)))} tokens of prompt and output. "
+                f"{CacheFullError.REMEDY}"
+            ) from None
+        except (MemoryError, RuntimeError) as error:
+            raise failure_of(self.name, error) from error
+        for work in works:
+            self._moves[work.slot] = []
+        if no_graphs:
+            warn_once(
+                f"CUDA graphs are off for {self.name}, because a capture failed ({no_graphs}). The "
+                "output is the same, but slower. FLEXSPEC_CUDA_GRAPHS=0 skips the attempt."
+            )
+        return [
+            Scores(ids[span], logprobs[span], None if whole is None else whole[span])
+            for span in spans
+        ]
 
     def _compact(self, slot: int, committed: int, path: Integers) -> None:
         moves = [(source, to) for source, to in self._moves[slot] if to < committed]
@@ -43,28 +76,21 @@ class EngineModel(Model):
             cells = enumerate((committed + node for node in path.tolist()), committed)
             moves += [(source, to) for to, source in cells if source != to]
         self._moves[slot] = moves
-
-    def _take_moves(self, slot: int) -> Moves:
-        moves, self._moves[slot] = self._moves[slot], []
-        return moves
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise BackendError(
-                "the engine does not survive a fork: make a new LLM in the forked process"
-            )
+        if not committed and not len(path) and os.getpid() == self._process:
+            self.native.release(slot)
 
 
 def failure_of(name: str, error: MemoryError | RuntimeError) -> BackendError:
-    """For what the native code raises."""
+    """For what the native code raises. It also records a failure that will last."""
     if isinstance(error, MemoryError):
         return OutOfMemoryError(
             f"the memory that was planned for {name} could not be allocated. Free the GPU of other "
-            "work, or lower max_batch or max_length in a new process."
+            "work, or set max_gpu_memory."
         )
+    EngineModel.has_failed = True
     fix = "Run: flexspec doctor --run"
     if "out of memory" in str(error).lower():
-        fix = "Free the GPUs of other work, or lower max_batch or max_length in a new process."
+        fix = "Free the GPUs of other work, or set max_gpu_memory, in a new process."
     elif "NCCL" in str(error):
         fix = _WHEN_NCCL_FAILS.format(nccl_in_use())
     return BackendError(f"the engine failed on {name} ({error}). {fix}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..job import Job
-from .shape import FIRST_STAGE_PREFIX, Parameter, Shape, Width
+from .description import SCALE_BLOCK, Description, Parameter
 
 # Of a matrix's sides. cuBLAS's fastest kernels want it.
 _ALIGNMENT = 8
@@ -20,7 +19,7 @@ _ALIGNMENT = 8
 class Shard:
     """One card's share of a model."""
 
-    whole: Shape
+    whole: Description
     stage: int
     layers: range
     heads: range
@@ -28,50 +27,29 @@ class Shard:
     inner: range
     tokens: range
 
-    @cached_property
-    def shape(self) -> Shape:
-        sizes = (self.layers, self.heads, self.kv_heads, self.inner, self.tokens)
-        return self.whole.resized(*map(len, sizes))
-
-    @property
-    def has_head(self) -> bool:
-        return self.layers.stop == self.whole.layers
-
-    @cached_property
-    def weight_count(self) -> int:
-        in_layers = sum(each.size for each in self.shape.layer_parameters(""))
-        outer = (each for each in self.shape.parameters() if not each.name.startswith("layers."))
-        return len(self.layers) * in_layers + sum(p.size for p in outer if self.own_name(p))
-
-    def own_name(self, parameter: Parameter) -> str | None:
-        """Its layers are numbered from 0. None if another stage has the parameter."""
-        if not parameter.name.startswith("layers."):
-            is_early = parameter.name.startswith(FIRST_STAGE_PREFIX)
-            is_here = self.layers.start == 0 if is_early else self.has_head
-            return parameter.name if is_here else None
-        _, number, rest = parameter.name.split(".", 2)
-        if int(number) not in self.layers:
-            return None
-        return f"layers.{int(number) - self.layers.start}.{rest}"
+    def share(self, offloaded_layers: int) -> tuple[int, ...]:
+        """As the native code takes it."""
+        layers = self.layers.start, len(self.layers), offloaded_layers
+        widths = map(len, (self.heads, self.kv_heads, self.inner))
+        return *layers, *widths, self.tokens.start, len(self.tokens)
 
     def cut(self, parameter: Parameter, values: NDArray[Any]) -> NDArray[Any]:
         """Its share of a flat array of the whole model."""
         if len(self.heads) == self.whole.heads:
             return values
+        unit = SCALE_BLOCK if parameter.kind == "scales" else 1
         parts, start = [], 0
         for source in parameter.sources:
             part = values[start : (start := start + source.size)].reshape(-1, *source.shape[1:])
-            axis, width = self.whole.CUTS.get(source.name.split(".")[-2], (part.ndim, None))
             # The bias of a matrix that is cut by columns stays whole. It is added after the sum.
-            if width and axis < part.ndim:
-                part = part[(slice(None),) * axis + (self._span(width),)]
+            if source.cut and source.cut[0] < part.ndim:
+                axis, width = source.cut
+                span: range = getattr(self, width)
+                scale = self.whole.head_size if width in ("heads", "kv_heads") else 1
+                own = slice(span.start * scale // unit, span.stop * scale // unit)
+                part = part[(slice(None),) * axis + (own,)]
             parts.append(part.ravel())
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def _span(self, width: Width) -> slice:
-        span: range = getattr(self, width)
-        scale = self.whole.head_size if width in ("heads", "kv_heads") else 1
-        return slice(span.start * scale, span.stop * scale)
 
 
 @dataclass(frozen=True)
@@ -87,67 +65,59 @@ class Split:
     def cards(self) -> int:
         return self.tensor * self.pipeline
 
-    def __str__(self) -> str:
-        return f"tensor_parallel={self.tensor} and pipeline_parallel={self.pipeline}"
-
     def stages(self, layers: int) -> list[range]:
         """The later ones get what is left over, because the first card has the drafters too."""
         even, spare = divmod(layers, self.pipeline)
         ends = (i * even + max(0, i - self.pipeline + spare) for i in range(self.pipeline + 1))
         return [range(*each) for each in pairwise(ends)]
 
-    def shards(self, shape: Shape) -> tuple[Shard, ...]:
+    def shards(self, model: Description) -> list[Shard]:
         """One for each card, stage by stage."""
-        return _shards(self, shape)
+        group = model.heads // model.kv_heads
+        # Equal where they can be, as upstream's kernels need.
+        inner_step = _ALIGNMENT if model.intermediate % self.tensor else 1
+        shares = (
+            _shares(model.heads, self.tensor, step=1),
+            _shares(model.intermediate, self.tensor, SCALE_BLOCK if model.fp8 else inner_step),
+            _shares(model.vocab, self.tensor, _ALIGNMENT),
+        )
+        return [
+            Shard(
+                model,
+                stage,
+                layers,
+                heads,
+                range(heads[0] // group, heads[-1] // group + 1),
+                inner,
+                tokens,
+            )
+            for stage, layers in enumerate(self.stages(model.layers))
+            for heads, inner, tokens in zip(*shares, strict=True)
+        ]
 
-    def misfits(self, shape: Shape) -> Iterator[tuple[str, str]]:
+    def misfits(self, model: Description) -> Iterator[tuple[str, str]]:
         """Why a model cannot be split like this, and what to do."""
-        if not _can_share(shape, self.tensor):
-            degrees = [str(each) for each in range(1, shape.heads + 1) if _can_share(shape, each)]
-            keys = shape.kv_head_count
-            grouped = f" and {keys} key heads" if keys != shape.heads else ""
+        if not _can_share(model, self.tensor):
+            degrees = [str(each) for each in range(1, model.heads + 1) if _can_share(model, each)]
+            keys = model.kv_heads
+            grouped = f" and {keys} key heads" if keys != model.heads else ""
             yield (
-                f"tensor_parallel={self.tensor} does not divide its {shape.heads} heads{grouped}",
+                f"tensor_parallel={self.tensor} does not divide its {model.heads} heads{grouped}",
                 f"Choose from {', '.join(degrees)}, or use pipeline_parallel.",
             )
-        if self.pipeline > shape.layers:
+        if self.pipeline > model.layers:
             yield (
-                f"pipeline_parallel={self.pipeline} is more than its {shape.layers} layers",
+                f"pipeline_parallel={self.pipeline} is more than its {model.layers} layers",
                 "Choose fewer stages.",
             )
 
 
-def _can_share(shape: Shape, cards: int) -> bool:
+def _can_share(model: Description, cards: int) -> bool:
     """With more cards than key heads, several hold a copy of each."""
-    keys = shape.kv_head_count
-    is_even = shape.heads % cards == 0 and (keys % cards == 0 or cards % keys == 0)
-    return is_even and cards <= min(shape.intermediate, shape.vocab)
-
-
-@cache
-def _shards(split: Split, shape: Shape) -> tuple[Shard, ...]:
-    group = shape.heads // shape.kv_head_count
-    shares = (
-        _shares(shape.heads, split.tensor, step=1),
-        # Equal where they can be, as upstream's kernels need.
-        _shares(
-            shape.intermediate, split.tensor, _ALIGNMENT if shape.intermediate % split.tensor else 1
-        ),
-        _shares(shape.vocab, split.tensor, _ALIGNMENT),
-    )
-    return tuple(
-        Shard(
-            shape,
-            stage,
-            layers,
-            heads,
-            range(heads[0] // group, heads[-1] // group + 1),
-            inner,
-            tokens,
-        )
-        for stage, layers in enumerate(split.stages(shape.layers))
-        for heads, inner, tokens in zip(*shares, strict=True)
-    )
+    keys = model.kv_heads
+    is_even = model.heads % cards == 0 and (keys % cards == 0 or cards % keys == 0)
+    inner = model.intermediate // (SCALE_BLOCK if model.fp8 else 1)
+    return is_even and cards <= min(inner, model.vocab)
 
 
 def _shares(total: int, count: int, step: int) -> list[range]:

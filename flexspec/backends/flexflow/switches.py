@@ -1,33 +1,27 @@
-"""The environment variables that are read when the engine starts."""
+"""The environment variables that are read at a load."""
 
 import os
-from dataclasses import dataclass
-from typing import Self
 
 from ...errors import OptionError
+from ..job import Job
 
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
-@dataclass(frozen=True)
-class Switches:
-    kernels: str
-    graphs: bool
-    graph_upload: bool
-
-    @classmethod
-    def read(cls, graph_upload: bool | None) -> Self:
-        if graph_upload is None:
-            graph_upload = _flag("FLEXSPEC_GRAPH_UPLOAD", default=False)
-        return cls(chosen_kernels(), _flag("FLEXSPEC_CUDA_GRAPHS", default=True), graph_upload)
-
-    @property
-    def is_tuned(self) -> bool:
-        return self.kernels == "tuned"
+def kernels_for(job: Job) -> str:
+    known = ("auto", "tuned", "upstream")
+    asked = job.kernels or _word("FLEXSPEC_KERNELS", known, "auto, tuned or upstream")
+    return "upstream" if asked == "upstream" else "tuned"
 
 
-def chosen_kernels() -> str:
-    return _word("FLEXSPEC_KERNELS", ("tuned", "upstream"), "tuned or upstream") or "tuned"
+def uses_graphs() -> bool:
+    return _flag("FLEXSPEC_CUDA_GRAPHS", default=True)
+
+
+def uploads_graphs(job: Job) -> bool:
+    if job.graph_upload is None:
+        return _flag("FLEXSPEC_GRAPH_UPLOAD", default=False)
+    return job.graph_upload
 
 
 def _flag(name: str, default: bool) -> bool:

@@ -46,7 +46,7 @@ class _Server:
             Traits(each.name, each.vocab_size, each.max_length, each.pays_for_each_leaf, each.block)
             for each in loaded.models
         ]
-        return replace(loaded, models=[], shared_through=None), traits
+        return replace(loaded, models=[], shared_through=None, process=None), traits
 
     def _compact(self, compaction: Compaction) -> None:
         model, slot, committed, path = compaction

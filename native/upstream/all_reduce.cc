@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "nccl/nccl.h"
+#include "../nccl/nccl.h"
 
 namespace flexspec {
 namespace {

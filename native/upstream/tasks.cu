@@ -24,8 +24,7 @@ constexpr TaskID kReadScores = CUSTOM_GPU_TASK_ID_2;
 
 struct WeightSource {
   DataType type;
-  char const* data;
-  size_t stride;
+  char const* const* parts;
 };
 
 struct LogitsShape {
@@ -65,7 +64,7 @@ void write_weight_task(Task const* task, Regions const& regions, Context context
                                                        FID_DATA, context, runtime);
   size_t const bytes = weight.domain.get_volume() * data_type_size(source.type);
   cudaStream_t const stream = task_stream();
-  char const* const part = source.data + task->index_point[0] * source.stride;
+  char const* const part = source.parts[task->index_point[0]];
   check(cudaMemcpyAsync(weight.ptr, part, bytes, cudaMemcpyDefault, stream));
   check(cudaStreamSynchronize(stream));
 }
@@ -164,8 +163,8 @@ void register_tasks() {
   register_gpu_task<read_scores_task>(kReadScores, "read scores");
 }
 
-void write_weight(ParallelTensor weight, void const* data, size_t stride, bool on_host) {
-  WeightSource const source{weight->data_type, static_cast<char const*>(data), stride};
+void write_weight(ParallelTensor weight, char const* const* parts, bool on_host) {
+  WeightSource const source{weight->data_type, parts};
   auto launcher = launcher_on(weight, WRITE_ONLY, kWriteWeight, {&source, sizeof source},
                               on_host ? MAP_TO_ZC_MEMORY : 0);
   Runtime::get_runtime()->execute_index_space(Runtime::get_context(), launcher).wait_all_results();

@@ -1,16 +1,20 @@
 // The Legion tasks of a forward pass: upstream's that we use, and our own.
 #pragma once
 
-#include "engine.h"
+#include "../engine.h"
 #include "flexflow/model.h"
 
 namespace flexspec {
 
+// What to bring back from a pass.
+struct Readback : Scores {
+  std::vector<int32_t> rows;
+};
+
 void register_tasks();
 
 // Copies a weight straight to where it stays. Upstream's route would pin a second copy for good.
-// The parts of its shards lie `stride` bytes apart.
-void write_weight(FlexFlow::ParallelTensor weight, void const* data, size_t stride, bool on_host);
+void write_weight(FlexFlow::ParallelTensor weight, char const* const* parts, bool on_host);
 
 // Describes a pass to the cards of a later stage; the first stage gets that with its tokens. The
 // task claims `first_output`, so that Legion makes the stage's layers wait for it.

@@ -3,9 +3,14 @@
 
 #include <functional>
 
-#include "engine.h"
-
 namespace flexspec {
+
+struct Limits {
+  int gpu;       // CUDA's index of the first card
+  int cards;     // with consecutive indices
+  int pool_mib;  // on each card
+  int offloaded_mib;
+};
 
 void start_runtime(Limits const& limits);
 void stop_runtime();

@@ -6,14 +6,13 @@
 #include <condition_variable>
 #include <future>
 #include <mutex>
-#include <optional>
 #include <queue>
 #include <thread>
 #include <utility>
 
+#include "../waiting.h"
 #include "flexflow/mapper.h"
 #include "tasks.h"
-#include "waiting.h"
 
 namespace flexspec {
 namespace {
@@ -125,36 +124,24 @@ class RuntimeThread {
   std::thread thread_;
 };
 
-std::mutex state_mutex;
 // Never destroyed: a process that exits without stop_runtime must not wait for the thread.
 RuntimeThread* running = nullptr;
-std::optional<std::thread::id> stopped_by;
 
 }  // namespace
 
 void start_runtime(Limits const& limits) {
-  std::lock_guard lock(state_mutex);
-  if (running || stopped_by) throw std::logic_error("Legion starts only once in a process");
   SavedSignals restore_afterwards;
   running = new RuntimeThread(legion_flags(limits));
   running->submit(std::packaged_task<void()>([] {})).get();
 }
 
 void stop_runtime() {
-  std::lock_guard lock(state_mutex);
   if (!running) return;
   SavedSignals restore_afterwards;
-  stopped_by = std::this_thread::get_id();
   std::exchange(running, nullptr)->join();
 }
 
 void in_runtime(std::function<void()> const& work, int patience) {
-  std::unique_lock lock(state_mutex);
-  if (stopped_by && stopped_by != std::this_thread::get_id()) {
-    // The process is ending. A background thread that returned to Python now would abort it.
-    lock.unlock();
-    for (;;) pause();
-  }
   if (!running) throw std::logic_error("the engine is not running");
   std::future<void> done = running->submit(std::packaged_task<void()>(work));
   if (patience && !ends_within(done, patience)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-namespace flexspec::tuned {
+namespace flexspec {
 
 template <class T>
 constexpr T divide_up(T value, T divisor) {
@@ -12,4 +12,4 @@ constexpr T round_up(T value, T multiple) {
   return divide_up(value, multiple) * multiple;
 }
 
-}  // namespace flexspec::tuned
+}  // namespace flexspec

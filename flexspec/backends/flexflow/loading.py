@@ -1,0 +1,182 @@
+"""From a job to models on the engine."""
+
+import atexit
+import os
+import threading
+from dataclasses import dataclass, replace
+from functools import cache
+from weakref import WeakValueDictionary
+
+from tqdm.auto import tqdm
+
+from ...errors import BackendError, warn_once
+from ...system import gpus
+from ...system.loader import load_engine, load_nccl
+from ...system.memory import announce_offload
+from ..job import Job, Loaded, Process
+from .layout import Layout
+from .memory import USUAL_LENGTH, fits_whole, plan
+from .model import EngineModel, failure_of
+from .split import Split
+from .support import has_bfloat16
+from .switches import kernels_for, uploads_graphs, uses_graphs
+from .weights import Weights
+
+
+@dataclass
+class _Legion:
+    """The one load on upstream's kernels that a process can have. Ctrl-C may have cut it short."""
+
+    key: object
+    layout: Layout
+    loaded: Loaded | None = None
+
+
+_legion: _Legion | None = None
+_lenders: WeakValueDictionary[object, EngineModel] = WeakValueDictionary()
+
+
+class EngineProcess(Process):
+    def __init__(self, own_models: list[EngineModel]) -> None:
+        super().__init__()
+        self._models = own_models
+
+    def require_usable(self) -> None:
+        super().require_usable()
+        if EngineModel.has_failed:
+            raise BackendError(
+                "the engine of this process has failed: make a new LLM, which runs in a child "
+                "process"
+            )
+
+    def close(self) -> None:
+        if threading.main_thread().is_alive():  # at exit, a daemon thread may still be decoding
+            for model in self._models:
+                model.native = None
+
+
+def has_legion() -> bool:
+    return _legion is not None
+
+
+def can_hold(job: Job) -> bool:
+    """Whether `load` can serve the job in this process."""
+    if EngineModel.has_failed:
+        return False
+    return _legion is None or kernels_for(job) != "upstream" or _legion.key == _key_of(job)
+
+
+def load(job: Job) -> Loaded:
+    """For one thread at a time."""
+    global _legion
+    if job.tensor_parallel > 1:
+        load_nccl()  # before the weights, which may have to be downloaded
+    weights = [Weights(checkpoint) for checkpoint in job.checkpoints]
+    if kernels_for(job) != "upstream":
+        return _load(job, weights, _plan(job, weights))
+    _legion = _legion or _Legion(_key_of(job), _plan(job, weights))
+    _legion.loaded = _legion.loaded or _load(job, weights, _legion.layout)
+    return _legion.loaded
+
+
+def _key_of(job: Job) -> object:
+    return [each.identity for each in job.checkpoints], replace(job, checkpoints=[], kernels=None)
+
+
+def _plan(job: Job, weights: list[Weights]) -> Layout:
+    free = [gpus.free_bytes(index) for index in job.gpu_indices]
+    layout = _least(job, weights, for_bfloat16="bfloat16")
+    in_bfloat16 = [
+        w.name for w, m in zip(weights, layout.models, strict=True) if m.dtype == "bfloat16"
+    ]
+    if in_bfloat16 and not has_bfloat16(job):
+        # float32 holds all that bfloat16 does. float16 ends at 65,504, and an overflow is an error.
+        dtype = "float32" if fits_whole(_least(job, weights, "float32"), job, *free) else "float16"
+        layout = _least(job, weights, dtype)
+        why = (
+            "float16 is faster, but may overflow" if dtype == "float32" else "float32 does not fit"
+        )
+        warn_once(f"this GPU has no bfloat16, so {in_bfloat16[0]} runs in {dtype}: {why}")
+    layout = plan(layout, job, *free)
+    if layout.offloaded_bytes:
+        layers = layout.models[0].layers
+        announce_offload(weights[0].name, layout.offloaded_layers, layers, layout.offloaded_bytes)
+    return layout
+
+
+def _least(job: Job, weights: list[Weights], for_bfloat16: str) -> Layout:
+    """`for_bfloat16` is the type of a checkpoint that is stored so, if the job leaves it open."""
+    kernels, models = kernels_for(job), []
+    for each in weights:
+        is_bfloat16 = each.stored_dtype == "bfloat16" and kernels != "upstream"
+        usual = for_bfloat16 if is_bfloat16 else "float16"
+        model = replace(each.description, dtype=usual if job.dtype == "auto" else job.dtype)
+        models.append(model.for_upstream() if kernels == "upstream" else model)
+    layout = Layout(
+        kernels,
+        tuple(models),
+        job.max_length or models[0].context,
+        split=Split.of(job),
+        gpu=job.gpu_index,
+        graphs=uses_graphs(),
+        graph_upload=uploads_graphs(job),
+    )
+    if layout.is_fixed:
+        return replace(layout, max_length=job.max_length or min(layout.max_length, USUAL_LENGTH))
+    lenders = [_lenders.get(_weights_key(job, layout, weights, i)) for i in range(len(weights))]
+    twins = tuple(each if each and each.native else None for each in lenders)
+    return replace(layout, twins=twins, offloaded=twins[0].offloaded if twins[0] else ())
+
+
+def _weights_key(job: Job, layout: Layout, weights: list[Weights], index: int) -> object:
+    """Models for which this is the same have the same weights in the same places."""
+    place = layout.gpu, layout.split_of(index), job.offload and not index, job.max_gpu_memory
+    return repr(weights[index].identity), layout.models[index], place
+
+
+def _load(job: Job, weights: list[Weights], layout: Layout) -> Loaded:
+    _stop_at_exit()
+    sizes = layout.max_length, layout.slots, layout.cache_tokens
+    models = [EngineModel(w.name, m, *sizes) for w, m in zip(weights, layout.models, strict=True)]
+    models[0].offloaded = layout.offloaded
+    try:
+        _fill(models, weights, layout)
+    except BaseException as error:
+        EngineProcess(models).close()  # the traceback would keep their memory
+        if isinstance(error, MemoryError | RuntimeError):
+            raise failure_of(weights[0].name, error) from error
+        raise
+    for index, model in enumerate(() if layout.is_fixed else models):
+        _lenders[_weights_key(job, layout, weights, index)] = model
+    return Loaded(
+        list(models),
+        layout.max_length,
+        layout.slots,
+        layout.models[0].dtype != "float32",
+        shared_through="Legion" if layout.is_fixed else None,
+        process=EngineProcess([] if layout.is_fixed else models),
+        dtype=layout.models[0].dtype,
+        device=f"cuda:{layout.gpu}",
+        cards=tuple(job.gpu_indices) if layout.split.cards > 1 else (),
+        kernels=layout.kernels,
+        cache_tokens=None if layout.is_fixed else layout.cache_tokens,
+    )
+
+
+def _fill(models: list[EngineModel], weights: list[Weights], layout: Layout) -> None:
+    for index in layout.allocate(models):
+        model, description = models[index], layout.models[index]
+        split = layout.split_of(index)
+        shards = split.shards(description)[: split.tensor]
+        parameters = list(description.parameters())
+        for parameter in tqdm(parameters, desc=f"Loading {model.name}", unit="tensor"):
+            values = weights[index].read(parameter, description.dtype)
+            model.native.set_weight(parameter.name, [s.cut(parameter, values) for s in shards])
+        model.native.prepare()
+
+
+@cache
+def _stop_at_exit() -> None:
+    native, process = load_engine(), os.getpid()
+    # A forked child has none of the engine's threads to wait for.
+    atexit.register(lambda: native.stop() if os.getpid() == process else None)

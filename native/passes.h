@@ -1,0 +1,45 @@
+// Checks the work of a call, and cuts it into passes.
+#pragma once
+
+#include <climits>
+
+#include "engine.h"
+
+namespace flexspec {
+
+// Throws std::invalid_argument.
+void require(bool condition, char const* what);
+
+// A stray address on the card would end every use of CUDA in the process.
+void require_valid(std::vector<Extension> const& extensions, int top_k, Settings const& settings,
+                   int vocab);
+
+// The tokens from `start` to `stop` of one extension.
+struct Piece {
+  Extension const* extension;
+  int start, stop;
+
+  int rows() const { return stop - start; }
+  // The node of its first token, and the number of nodes up to its last.
+  int first_node() const { return extension->parents.size() - extension->tokens.size() + start; }
+  int nodes() const { return first_node() + rows(); }
+};
+
+using Pass = std::vector<Piece>;
+
+struct PassLimits {
+  int rows;
+  int tree_rows = INT_MAX;  // of one tree that branches
+  int moves = INT_MAX;
+};
+
+// In the extensions' order, each at most once in a pass.
+std::vector<Pass> cut_into_passes(std::vector<Extension> const& extensions, PassLimits limits);
+
+bool is_chain(std::vector<int32_t> const& parents);
+// Of the nodes up to the piece's last.
+void find_depths(Piece const& piece, std::vector<int32_t>& depths);
+// Appends the piece's rows that are to be scored, given where it starts in its pass.
+void add_asked(Piece const& piece, int first_row, std::vector<int32_t>& asked);
+
+}  // namespace flexspec
