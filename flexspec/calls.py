@@ -68,6 +68,7 @@ class Call:
             prompt_token_ids=prompt,
             finish_reason=passes[-1].finish_reason or "length",
             backend=self._models.loaded.backend,
+            kernels=self._models.loaded.kernels,
             mode=self._speculation.mode,
             stats=Stats(
                 steps=len(counts),

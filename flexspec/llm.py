@@ -36,16 +36,18 @@ class LLM:
     """A target model and its drafters, loaded once. Threads may share it.
 
     `model` is a Hugging Face id, an id in a FlexFlow cache, or a folder. `draft` is the same, or
-    "ngram", or a list of those. The other options are `backend`, `dtype`, `device`, `max_length`,
-    `max_batch`, `quantization_config`, `cache_folder`, `offload`, `isolate`, `max_gpu_memory`,
-    `max_host_memory`, `graph_upload`, `quantize_draft`, `pack_weights`, `tensor_parallel` and
-    `pipeline_parallel`; docs/usage.md describes them.
+    "ngram", or a list of those. The other options are `backend`, `kernels`, `dtype`, `device`,
+    `max_length`, `max_batch`, `quantization_config`, `cache_folder`, `offload`, `isolate`,
+    `max_gpu_memory`, `max_host_memory`, `graph_upload`, `quantize_draft`, `pack_weights`,
+    `tensor_parallel` and `pipeline_parallel`; docs/usage.md describes them.
 
     Under torchrun with `tensor_parallel`, every rank makes the same calls, from one thread, and
     gets the same results.
     """
 
     backend: str
+    kernels: str | None
+    dtype: str
     max_length: int
     max_batch: int
 
@@ -54,12 +56,12 @@ class LLM:
         self._models: Models | None = None  # under torchrun, only rank 0 has them
         self._ranks = lockstep_for(options.get("tensor_parallel"))
         shared = {name: value for name, value in options.items() if name != "device"}
-        self.backend, self.max_length, self.max_batch = self._ranks.load(
+        self.backend, self.kernels, self.dtype, self.max_length, self.max_batch = self._ranks.load(
             {"the model": model, "the drafts": draft, "the options": shared},
             lambda: self._load(parse(LoadOptions, {"model": model, "draft": draft, **options})),
         )
 
-    def _load(self, settings: LoadOptions) -> tuple[str, int, int]:
+    def _load(self, settings: LoadOptions) -> tuple[str, str | None, str, int, int]:
         job = job_for(settings)
         loaded = backends.load(settings.backend, job)
         self._lease = _Lease(loaded)
@@ -72,7 +74,7 @@ class LLM:
         others = iter(loaded.models[1:])
         drafts = [None if name == NGRAM else next(others) for name in settings.draft]
         self._models = Models.arrange(job.checkpoints[0], loaded, drafts, max_batch)
-        return loaded.backend, loaded.max_length, max_batch
+        return loaded.backend, loaded.kernels, loaded.dtype, loaded.max_length, max_batch
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Result: ...

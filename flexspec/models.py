@@ -70,4 +70,5 @@ def job_for(settings: LoadOptions) -> Job:
         settings.pack_weights,
         settings.tensor_parallel,
         settings.pipeline_parallel,
+        settings.kernels,
     )

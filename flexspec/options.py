@@ -17,6 +17,7 @@ from .decoding.settings import check_budgets, default_budgets
 from .errors import OptionError, warn_once
 
 BACKENDS = ("auto", "flexflow", "torch")
+KERNELS = ("auto", "tuned", "upstream")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
 MODES = ("auto", "incr", "sequence", "tree", "cascade")
 SAMPLERS = ("auto", *verifiers.SAMPLERS)
@@ -55,6 +56,7 @@ class LoadOptions:
     pack_weights: bool | None = None
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
+    kernels: str | None = None
 
     def __post_init__(self) -> None:
         self.model = _model_name("model", self.model)
@@ -67,6 +69,7 @@ class LoadOptions:
         self.device = str(self.device)
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", self.device):
             raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        self._check_kernels()
         if self.max_length is not None:
             self.max_length = _integer("max_length", self.max_length, least=2)
         for name in ("max_batch", "max_gpu_memory", "max_host_memory"):
@@ -89,6 +92,18 @@ class LoadOptions:
                 "quantization_config must be one of transformers' configs, such as "
                 f"BitsAndBytesConfig(load_in_4bit=True), or its dictionary, not {config!r}"
             )
+
+    def _check_kernels(self) -> None:
+        if self.kernels in (None, "auto"):
+            return
+        _require_choice("kernels", self.kernels, KERNELS)
+        for option, value in (("backend", "torch"), ("device", "cpu")):
+            if getattr(self, option) == value:
+                raise OptionError(
+                    f"kernels {self.kernels!r} are the engine's, which {option} {value!r} rules "
+                    "out: drop one of the two"
+                )
+        self.backend = "flexflow"  # a fallback to torch would run other kernels than those named
 
     @property
     def checkpoints(self) -> list[str]:

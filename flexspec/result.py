@@ -51,6 +51,8 @@ class Result:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     backend: str
+    kernels: str | None
+    """On the engine, "tuned" for flexspec's own or "upstream" for FlexFlow's. None on torch."""
     mode: str
     stats: Stats
 

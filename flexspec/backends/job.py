@@ -41,6 +41,8 @@ class Job:
     """Over how many cards each of the target's layers is split."""
     pipeline_parallel: int = 1
     """Into how many stages of consecutive layers the target is cut."""
+    kernels: str | None = None
+    """Of the engine: auto, tuned or upstream. None leaves it to FLEXSPEC_KERNELS."""
 
     def __post_init__(self) -> None:
         for target in self.checkpoints[:1]:
@@ -95,3 +97,5 @@ class Loaded:
     """cpu or cuda:N. The first card, if there are several."""
     cards: tuple[int, ...] = ()
     """The GPUs that this process drives, if there are several."""
+    kernels: str | None = None
+    """tuned or upstream on the engine, and None on torch."""

@@ -9,6 +9,7 @@ from ..options import (
     BACKENDS,
     DEFAULT_GAMMA,
     DEFAULT_TREE,
+    KERNELS,
     MODES,
     SAMPLERS,
     DecodeOptions,
@@ -16,12 +17,15 @@ from ..options import (
     names_of,
 )
 
+KERNELS_HELP = "of the engine: tuned, flexspec's own and the default, or upstream, FlexFlow's"
+
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("--model", required=True, help="the target: a Hugging Face id or a folder")
     add("--draft", action="append", help="a smaller model, or ngram; repeat it for several")
     add("--backend", choices=BACKENDS)
+    add("--kernels", choices=KERNELS, help=KERNELS_HELP)
     add("--dtype", help="float16, bfloat16 or float32")
     add("--device", help="cpu, cuda or cuda:N")
     add("--tensor-parallel", type=int, metavar="N", help="split each layer over N GPUs (1)")

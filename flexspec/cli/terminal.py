@@ -50,8 +50,9 @@ def echo(pieces: Stream, colour_drafts: bool) -> Stream:
 def figures(result: Result) -> str:
     stats = result.stats
     cached = f", {stats.cached_tokens} prompt tokens from the cache" if stats.cached_tokens else ""
+    kernels = f", {result.kernels} kernels" if result.kernels else ""
     return (
         f"{len(result.token_ids)} tokens in {stats.seconds:.2f} s, "
         f"{stats.tokens_per_second:.1f} tokens/s, tau {stats.tau:.2f} over {stats.steps} steps"
-        f"{cached} ({result.backend}, {result.mode}, ended by {result.finish_reason})"
+        f"{cached}{kernels} ({result.backend}, {result.mode}, ended by {result.finish_reason})"
     )

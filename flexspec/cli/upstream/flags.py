@@ -7,7 +7,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ...options import BACKENDS
+from ...options import BACKENDS, KERNELS
+from ..arguments import KERNELS_HELP
 from ..terminal import warn
 
 INCREMENTAL, SPECULATIVE = "incr_decoding", "spec_infer"
@@ -138,6 +139,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--max-length", type=_positive, metavar="N", help="of prompt and output, instead of 128")
     add("--max-new-tokens", type=_positive, metavar="N", help="of the output alone, instead")
     add("--backend", choices=BACKENDS)
+    add("--kernels", choices=KERNELS, help=KERNELS_HELP)
     add("--device", help="cpu, cuda or cuda:N")
     add("--dtype", help="float16, bfloat16 or float32")
     add("--seed", type=int, metavar="N", help="repeats a sampled output")

@@ -53,6 +53,7 @@ def loading_options(flags: Namespace) -> dict[str, Any]:
         "draft": flags.ssm_model,
         "cache_folder": flags.cache_folder or None,
         "backend": flags.backend,
+        "kernels": flags.kernels,
         "device": flags.device,
         "dtype": _dtype(flags),
         "quantization_config": _quantization(flags.bits),
