@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import TypeVar
 
+from msgspec import structs
+
 from ..errors import BackendError, FlexSpecError, OptionError
 from . import plan, prompting
 from .journal import Entry, Journal
 from .messages import Compare, Gap, Link, Load, Measure, Measured, Ready, Refusal
-from .plan import Batch, Round
-from .records import Divergence, Sample, SampleKey, WorkerRecord, first_difference
+from .plan import Batch, Round, Settings
+from .records import Divergence, Run, Sample, SampleKey, WorkerRecord, first_difference
 
 Answer = TypeVar("Answer")
 
@@ -57,12 +59,12 @@ class Coordinator:
 
     def _load(self, link: Link) -> WorkerRecord:
         most = max(variant.batch_size for variant in self._run.settings.variants)
-        reply = link.ask(Load(self._run.settings, self._run.prompts[:most]))
+        reply = link.ask(Load(_as_begun(self._run), self._run.prompts[:most]))
         return _expect(reply, Ready).record
 
     def _enrol(self, record: WorkerRecord) -> int:
         for first in self._run.workers[:1]:
-            for name in ("backend", "dtype", "max_length", "weights"):
+            for name in ("backend", "kernels", "dtype", "max_length", "weights"):
                 if getattr(first, name) != getattr(record, name):
                     raise OptionError(
                         f"this run began with the {name} {getattr(first, name)}, and a worker now "
@@ -152,6 +154,16 @@ class Coordinator:
         request = Compare(own.prompt_token_ids + own.token_ids[:position], *tokens)
         gap = _expect(link.ask(request), Gap).logits
         self._save(Entry(divergence=Divergence(*sample.key, *place, *tokens, gap)))
+
+
+def _as_begun(run: Run) -> Settings:
+    """A journal without the option `kernels` began under other defaults, and keeps to them."""
+    if "kernels" in run.settings.loading or not run.workers:
+        return run.settings
+    first = run.workers[0]
+    names = ["backend", *(("kernels", "dtype", "max_length") if first.kernels else ())]
+    chosen = {name: getattr(first, name) for name in names}
+    return structs.replace(run.settings, loading=run.settings.loading | chosen)
 
 
 def _keys(batch: Batch) -> list[SampleKey]:

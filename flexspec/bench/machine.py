@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import Loaded
-from ..backends.flexflow.switches import Switches
+from ..backends.flexflow import uses_graphs
 from ..checkpoints import Checkpoint
 from ..errors import BackendError
 from ..system import gpus
@@ -47,8 +47,7 @@ def versions(loaded: Loaded) -> dict[str, Any]:
             found[name] = metadata.version(name)
     if loaded.backend == "flexflow" and (record := read_build_record()):
         found["engine"] = asdict(record)
-        switches = Switches.read(None)
-        found["engine"] |= {"kernels": switches.kernels, "cuda_graphs": switches.graphs}
+        found["engine"] |= {"kernels": loaded.kernels, "cuda_graphs": uses_graphs()}
     return found
 
 

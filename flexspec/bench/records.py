@@ -116,11 +116,17 @@ class WorkerRecord(Struct, omit_defaults=True):
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     """Also where torch has spread the layers unasked."""
+    kernels: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(engine := self.versions.get("engine"), dict):
+            self.kernels = self.kernels or engine.get("kernels")  # older files have it only there
 
     def __str__(self) -> str:
         degrees = {"tensor": self.tensor_parallel, "pipeline": self.pipeline_parallel}
         parallel = "".join(f", {kind} parallel {n}" for kind, n in degrees.items() if n > 1)
-        return f"{self.backend}, {self.dtype}, on {self.hardware}{parallel}"
+        kernels = f", {self.kernels} kernels" if self.kernels else ""
+        return f"{self.backend}{kernels}, {self.dtype}, on {self.hardware}{parallel}"
 
 
 class Run(Struct):

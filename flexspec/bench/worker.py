@@ -81,6 +81,7 @@ class _Bench:
             round(time.perf_counter() - started, 3),
             job.tensor_parallel,
             max(job.pipeline_parallel, len(loaded.cards) // job.tensor_parallel),
+            loaded.kernels,
         )
 
     def _arrange(self, variant: Variant) -> Models:

@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from flexspec import backends
 from flexspec.bench import machine
 from flexspec.bench.worker import Worker
 
@@ -37,6 +39,59 @@ def interrupt(bench, monkeypatch):
         return outcome
 
     return run
+
+
+@pytest.fixture
+def defaults(monkeypatch):
+    """What a load picks where it is left the choice. torch stands in for the engine."""
+    picks = dict(backend="flexflow", kernels="tuned", dtype="float16", max_length=200)
+    load = backends.load
+
+    def stand_in(requested, job):
+        given = vars(job) | {"backend": requested}
+        chosen = picks | {name: given[name] for name in picks if given[name] not in (None, "auto")}
+        if chosen["backend"] == "torch":
+            chosen["kernels"] = None
+        return replace(load("torch", replace(job, dtype="float32")), **chosen)
+
+    monkeypatch.setattr(backends, "load", stand_in)
+    return picks
+
+
+@pytest.mark.parametrize(("name", "value"), [("kernels", "upstream"), ("dtype", "bfloat16")])
+def test_another_default_does_not_resume_a_run(bench, interrupt, defaults, name, value):
+    interrupt("--backend", "auto")
+    began, defaults[name] = defaults[name], value
+    status, _, err = bench(*FEW, "--backend", "auto")
+    assert status == 2
+    assert f"began with the {name} {began}, and a worker now has {value}" in err
+
+
+@pytest.mark.parametrize(
+    ("began", "now", "shown"),
+    [
+        (
+            dict(kernels="upstream"),
+            dict(kernels="tuned", dtype="bfloat16", max_length=256),
+            "flexflow, upstream kernels, float16, on",
+        ),
+        (dict(backend="torch"), dict(backend="flexflow"), "torch, float16, on"),
+    ],
+)
+def test_a_journal_without_the_option_kernels_resumes_as_it_began(
+    bench, interrupt, defaults, began, now, shown
+):
+    defaults |= began
+    interrupt("--backend", "auto")
+    header, enrolled, *rest = map(json.loads, JOURNAL.read_text().splitlines())
+    del header["settings"]["loading"]["kernels"]
+    if kernels := enrolled["worker"].pop("kernels", None):
+        enrolled["worker"]["versions"]["engine"] = {"kernels": kernels}
+    JOURNAL.write_text("".join(f"{json.dumps(line)}\n" for line in (header, enrolled, *rest)))
+    defaults |= now
+    status, out, err = bench(*FEW, "--backend", "auto")
+    assert (status, "which has 5 of" in err) == (0, True)
+    assert [line for line in out.splitlines() if ", on " in line][-1].startswith(shown)
 
 
 def test_a_journal_that_names_no_degrees_resumes_at_degree_1_only(bench, interrupt):

@@ -80,6 +80,8 @@ def test_on_the_engine(folder, chatty, engine_environment):
     check_against_transformers(run, target, draft, 16)
     [worker] = run["workers"]
     assert (worker["backend"], worker["device"]) == ("flexflow", "cuda:0")
+    assert worker["kernels"] == "tuned"
+    assert "flexflow, tuned kernels, float32, on " in out
     assert worker["versions"]["engine"]["flexflow_version"]
     assert worker["hardware"]["gpu"] in out
     assert 0 < run["samples"][0]["peak_gpu_mib"] <= worker["hardware"]["gpu_mib"]
