@@ -89,7 +89,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("-prompt", required=True, metavar="FILE", help="a JSON list of prompts")
     add("-cache-folder", metavar="DIR", help="(FF_CACHE_PATH, else ~/.cache/flexflow)")
     add("-output-file", metavar="FILE", help="gets a record appended for each request")
-    add("--use-full-precision", action="store_true", help="float32 instead of float16")
+    add("--use-full-precision", action="store_true", help="float32 instead of half precision")
     add(
         "--max-requests-per-batch",
         "--max-batch",

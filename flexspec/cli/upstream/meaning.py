@@ -87,6 +87,12 @@ def _dtype(flags: Namespace) -> str:
     return "float16" if is_half else "float32"
 
 
+def dtype_for(flags: Namespace, target: Checkpoint) -> str:
+    """Half precision is float16, as upstream, unless the target is stored in bfloat16."""
+    dtype, stored = _dtype(flags), target.config.get("dtype") or target.config.get("torch_dtype")
+    return "auto" if not flags.dtype and (dtype, stored) == ("float16", "bfloat16") else dtype
+
+
 def _has_gpu() -> bool:
     try:
         gpus.query_cuda()

@@ -33,6 +33,7 @@ def _run(flags: Namespace) -> None:
         target = Checkpoint(settings.model, settings.cache_folder, settings.dtype)
         prompts = meaning.tokenize(given, flags.prompt, target)
         length = meaning.total_length(flags, prompts, target)
+        loading["dtype"] = meaning.dtype_for(flags, target)
         loading["max_length"] = length
         loading["max_batch"] = min(flags.max_requests_per_batch, len(prompts))
         decoding["max_new_tokens"] = flags.max_new_tokens or length

@@ -199,6 +199,26 @@ def test_half_precision_is_the_default_on_a_gpu(monkeypatch, flag, has_gpu, dtyp
     assert (options["dtype"], options["isolate"]) == (dtype, flag == "--isolate")
 
 
+@pytest.mark.parametrize(
+    ("config", "flag", "dtype"),
+    [
+        (dict(dtype="bfloat16"), "", "auto"),
+        (dict(dtype=None, torch_dtype="bfloat16"), "", "auto"),
+        (dict(dtype="bfloat16"), "--dtype float16", "float16"),
+        (dict(dtype="bfloat16"), "--use-full-precision", "float32"),
+        (dict(dtype="float16"), "", "float16"),
+        (dict(dtype="float32"), "", "float16"),
+    ],
+)
+def test_on_a_gpu_a_bfloat16_target_keeps_its_type(
+    command, tiny, tmp_path, jobs, monkeypatch, config, flag, dtype
+):
+    monkeypatch.setattr(meaning, "_has_gpu", lambda: True)
+    model = edited_copy(tiny(), tmp_path / "model", config=config)
+    status, *_ = command(f"--device auto --backend torch --max-new-tokens 1 {flag}", model=model)
+    assert (status, jobs[0].dtype) == (0, dtype)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantisation_is_bitsandbytes(command, tiny, jobs, bits):
     status, _, stderr = command(f"--{bits}bit-quantization -offload --max-new-tokens 6")
