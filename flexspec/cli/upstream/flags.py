@@ -7,7 +7,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ...options import BACKENDS
+from ...options import BACKENDS, KERNELS
+from ..arguments import KERNELS_HELP
 from ..terminal import warn
 
 INCREMENTAL, SPECULATIVE = "incr_decoding", "spec_infer"
@@ -88,7 +89,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("-prompt", required=True, metavar="FILE", help="a JSON list of prompts")
     add("-cache-folder", metavar="DIR", help="(FF_CACHE_PATH, else ~/.cache/flexflow)")
     add("-output-file", metavar="FILE", help="gets a record appended for each request")
-    add("--use-full-precision", action="store_true", help="float32 instead of float16")
+    add("--use-full-precision", action="store_true", help="float32 instead of half precision")
     add(
         "--max-requests-per-batch",
         "--max-batch",
@@ -138,6 +139,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--max-length", type=_positive, metavar="N", help="of prompt and output, instead of 128")
     add("--max-new-tokens", type=_positive, metavar="N", help="of the output alone, instead")
     add("--backend", choices=BACKENDS)
+    add("--kernels", choices=KERNELS, help=KERNELS_HELP)
     add("--device", help="cpu, cuda or cuda:N")
     add("--dtype", help="float16, bfloat16 or float32")
     add("--seed", type=int, metavar="N", help="repeats a sampled output")

@@ -53,6 +53,7 @@ def loading_options(flags: Namespace) -> dict[str, Any]:
         "draft": flags.ssm_model,
         "cache_folder": flags.cache_folder or None,
         "backend": flags.backend,
+        "kernels": flags.kernels,
         "device": flags.device,
         "dtype": _dtype(flags),
         "quantization_config": _quantization(flags.bits),
@@ -84,6 +85,12 @@ def _dtype(flags: Namespace) -> str:
     # Most CPUs have no float16 arithmetic, and emulate it slowly.
     is_half = not flags.use_full_precision and flags.device != "cpu" and _has_gpu()
     return "float16" if is_half else "float32"
+
+
+def dtype_for(flags: Namespace, target: Checkpoint) -> str:
+    """Half precision is float16, as upstream, unless the target is stored in bfloat16."""
+    dtype, stored = _dtype(flags), target.config.get("dtype") or target.config.get("torch_dtype")
+    return "auto" if not flags.dtype and (dtype, stored) == ("float16", "bfloat16") else dtype
 
 
 def _has_gpu() -> bool:
