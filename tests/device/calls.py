@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_float, c_size_t, c_void_p
 
 DOWNLOAD = 2
-HALF, FLOAT = 6, 7
+HALF, FLOAT, BFLOAT16 = 6, 7, 9
 NOT_READY, LAUNCH_FAILURE = 600, 719
 THREAD_LOCAL = 1
 ITEMS = 4

@@ -8,7 +8,11 @@ TYPES = {
     f"{kind}{bits}": f"{'' if kind == 's' else 'u'}int{bits}_t"
     for kind in "sub"
     for bits in (8, 16, 32, 64)
-} | {"f16": "_Float16", "f32": "float", "f64": "double", "pred": "bool"}
+} | {"f16": "Half", "bf16": "Bfloat16", "f32": "float", "f64": "double", "pred": "bool"}
+NARROW = ("f16", "bf16")
+FLOATS = (*NARROW, "f32", "f64")
+PAIRS = {f"{kind}x2": kind for kind in NARROW}
+ON_PAIRS = dict(add="{}+{}", sub="{}-{}", mul="{}*{}", fma="fma_to_odd({},{},{})", neg="-{}")
 OPERATORS = dict(add="+", sub="-", mul="*", div="/", rem="%", xor="^") | {"and": "&", "or": "|"}
 COMPARISONS = dict(
     eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=", lo="<", ls="<=", hi=">", hs=">="
@@ -25,10 +29,12 @@ FUNCTIONS = {
     "cos": "std::cos({})",
 }
 ROUNDINGS = dict(rni="std::nearbyint", rzi="std::trunc", rmi="std::floor", rpi="std::ceil")
+DIRECTIONS = dict(rz="0", rm="-INFINITY", rp="INFINITY")
+PRODUCT = re.compile(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(b?f16)\.\2\.f32")
 SHUFFLES = dict(up="kUp", down="kDown", bfly="kButterfly", idx="kIndex")
 SPACES = {"global": "global_address", "shared": "shared_address"}
 # Modifiers that change nothing here, or only the last bit of an approximation.
-HARMLESS = {"rn", "approx", "full", "ftz", "uni", "sync", "aligned", "nc", "volatile", "cta"}
+HARMLESS = {"rn", "approx", "full", "uni", "sync", "aligned", "nc", "volatile", "cta"}
 
 
 def identifier(name):
@@ -47,14 +53,17 @@ class Instruction:
         self.reads, self.writes = set(), set()
         self.jump, self.pauses = None, False
         self.name, *modifiers = statement.opcode.split(".")
-        self.types = [modifier for modifier in modifiers if modifier in TYPES]
+        self.types = [modifier for modifier in modifiers if modifier in TYPES | PAIRS]
         self.type = self.types[-1] if self.types else None
         self.unread = set(modifiers) - set(self.types) - HARMLESS
+        self.flushes = self._take("ftz")
         self.code = f"{identifier(statement.label)}:;" if statement.label else self._translate()
 
     def _translate(self):
         operands = self.statement.operands
         handler = getattr(self, f"_op_{self.name}", self._arithmetic)
+        if self.type in PAIRS and self.name != "cvt":
+            handler = self._on_pairs
         try:
             code = handler(*operands)
         except (TypeError, KeyError, ValueError):  # other operands or types than it knows
@@ -91,10 +100,17 @@ class Instruction:
         self.reads.add(register := "r" + identifier(operand))
         return register
 
-    def _get(self, operand, kind=None):
+    def _get(self, operand, kind=None, shift=""):
         kind = kind or self.type
-        value = f"as<{TYPES[kind]}>({self._bits(operand)})"
-        return f"float({value})" if kind == "f16" else value
+        value = self._flushed(f"as<{TYPES[kind]}>({self._bits(operand)}{shift})", kind)
+        return f"float({value})" if kind in NARROW else value
+
+    def _flushed(self, value, kind):
+        affected = kind == "f32" or (kind == "f16" and self.name != "cvt")
+        return f"flush_subnormal({value})" if self.flushes and affected else value
+
+    def _pattern(self, value, kind):
+        return f"pattern({self._flushed(f'{TYPES[kind]}({value})', kind)})"
 
     def _assign(self, operand, bits):
         if operand == "_":
@@ -103,7 +119,11 @@ class Instruction:
         return f"{register}={bits};"
 
     def _put(self, operand, value, kind=None):
-        return self._assign(operand, f"pattern({TYPES[kind or self.type]}({value}))")
+        return self._assign(operand, self._pattern(value, kind or self.type))
+
+    def _put_pair(self, operand, low, high):
+        low, high = (self._pattern(value, PAIRS[self.types[0]]) for value in (low, high))
+        return self._assign(operand, f"{low}|{high}<<16")
 
     def _pause(self, state):
         self.pauses = True
@@ -145,14 +165,25 @@ class Instruction:
         self.unread -= {"to", "global", "shared", "local", "const"}  # one flat address space
         return self._assign(destination, self._bits(source))
 
-    def _op_cvt(self, destination, source):
+    def _op_isspacep(self, destination, address):
+        test = {"global": "!=", "shared": "=="}[self._take(*SPACES)]
+        return self._put(destination, f"{self._bits(address)}>>32{test}0", "pred")
+
+    def _op_cvt(self, destination, *sources):
         to, origin = self.types
-        value = self._get(source, origin)
+        values = [self._get(source, origin) for source in sources]
+        if to in PAIRS:
+            return self._put_pair(destination, *reversed(values))
+        (value,) = values
         if rounding := self._take(*ROUNDINGS):
             value = f"{ROUNDINGS[rounding]}({value})"
-        if to[0] == "f" and self._take("sat"):
+        if to == "f32" and origin[1:] == "32" and (direction := self._take(*DIRECTIONS)):
+            value = f"round_towards({value},{DIRECTIONS[direction]})"
+        if to in FLOATS and self._take("sat"):
             value = f"std::fmin(1.,std::fmax(0.,{value}))"
-        if to[0] != "f" and origin[0] == "f":
+        if to == "bf16" and origin != "f32":
+            value = f"round_to_odd({value})"
+        if to not in FLOATS and origin in FLOATS:
             value = f"saturate<{TYPES[to]}>({value})"
         return self._put(destination, value, to)
 
@@ -190,14 +221,19 @@ class Instruction:
         )
 
     def _op_mma(self, destination, left, right, addend):
-        if self.statement.opcode != "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32":
+        if not (form := PRODUCT.fullmatch(self.statement.opcode)):
             self._refuse()
         self.unread.clear()
-        factors = enumerate(map(self._bits, elements(left) + elements(right)))
+        factors = (
+            f"thread.{side}[{i}]={self._bits(part)};"
+            for side, operand in dict(left=left, right=right).items()
+            for i, part in enumerate(elements(operand))
+        )
         addends = enumerate(map(self._get, elements(addend)))
         results = enumerate(elements(destination))
         return (
-            "".join(f"thread.factors[{i}]={bits};" for i, bits in factors)
+            f"thread.multiply=multiply_matrices<{TYPES[form[2]]},{form[1]}>;"
+            + "".join(factors)
             + "".join(f"thread.sums[{i}]={value};" for i, value in addends)
             + self._pause("kAtProduct")
             + "".join(self._put(result, f"thread.sums[{i}]") for i, result in results)
@@ -205,6 +241,14 @@ class Instruction:
 
     def _op_prmt(self, destination, *operands):
         return self._put(destination, f"permute_bytes({','.join(map(self._get, operands))})")
+
+    def _op_lop3(self, destination, *operands):
+        a, b, c, table = map(self._get, operands)
+        return self._put(destination, f"look_up_bits({a},{b},{c},{table})")
+
+    def _op_bfe(self, destination, value, start, length):
+        start, length = self._get(start, "u8"), self._get(length, "u8")
+        return self._put(destination, f"extract_bits({self._get(value)},{start},{length})")
 
     def _op_setp(self, destination, left, right):
         left, right = self._get(left), self._get(right)
@@ -225,7 +269,7 @@ class Instruction:
     def _op_mul(self, destination, left, right, addend="0"):
         kind, left, right = self.type, self._get(left), self._get(right)
         part = self._take("lo", "hi", "wide")
-        if kind[0] == "f":
+        if kind in FLOATS:
             return self._put(destination, f"{left}*{right}")
         if part == "wide":
             kind = kind[0] + str(2 * int(kind[1:]))
@@ -235,14 +279,17 @@ class Instruction:
         return self._put(destination, f"{product}+{self._get(addend, kind)}", kind)
 
     def _op_mad(self, *operands):
-        return (self._op_fma if self.type[0] == "f" else self._op_mul)(*operands)
+        return (self._op_fma if self.type in FLOATS else self._op_mul)(*operands)
 
     def _op_fma(self, destination, *operands):
-        function = "fma_down" if self._take("rm") else "std::fma"
+        if self.type in NARROW:
+            function = "fma_to_odd"
+        else:
+            function = "fma_down" if self._take("rm") else "std::fma"
         return self._put(destination, f"{function}({','.join(map(self._get, operands))})")
 
     def _op_min(self, destination, left, right):
-        function = f"std::{'f' if self.type[0] == 'f' else ''}{self.name}"
+        function = f"std::{'f' if self.type in FLOATS else ''}{self.name}"
         return self._put(destination, f"{function}({self._get(left)},{self._get(right)})")
 
     _op_max = _op_min
@@ -274,6 +321,13 @@ class Instruction:
         mask = f"(((1ull<<{self._get(length, 'u8')})-1)<<{start})"
         inserted = f"(uint64_t({self._get(field)})<<{start})&{mask}"
         return self._put(destination, f"({self._get(base)}&~{mask})|({inserted})")
+
+    def _on_pairs(self, destination, *operands):
+        halves = (
+            [self._get(operand, PAIRS[self.type], shift) for operand in operands]
+            for shift in ("", ">>16")
+        )
+        return self._put_pair(destination, *(ON_PAIRS[self.name].format(*half) for half in halves))
 
     def _arithmetic(self, destination="", *operands):
         if self.type is None or self.name not in OPERATORS.keys() | FUNCTIONS.keys():

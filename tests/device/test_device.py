@@ -74,7 +74,9 @@ def test_faults_abort(tmp_path, body, message):
         "add.rz.f32 %f1, 0f3F800000, 0f3F800000;",
         "mov.u32 %r4, %clock;",
         "bar.sync 1, 32;",
-        "add.bf16 %rs1, %r1, %r1;",
+        "fma.rn.relu.bf16x2 %r4, %r1, %r1, %r1;",
+        "cvt.rz.bf16.f32 %rs1, %r1;",
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%r4}, {%r1}, {%r1}, {%r1};",
     ],
 )
 def test_what_is_not_implemented_is_refused(body):

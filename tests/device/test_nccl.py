@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from . import counters
 from .calls import (
+    BFLOAT16,
     BYTES,
     HALF,
     ITEMS,
@@ -47,22 +49,26 @@ def test_threads_replay_graphs_of_collectives_together(on_cards):
     assert on_cards(replay_on_threads) == ([(0, 0)] * 4, [(100, 1600)] * 4)
 
 
-def sum_halves():
+def sum_halves(kind, dtype, large):
     ranks, sums = connected(4), []
     nccl().ncclGroupStart()
-    for rank, value in zip(ranks, [2048, 1, 1, 1], strict=True):
+    for rank, value in zip(ranks, [large, 1, 1, 1], strict=True):
         rank.enter()
-        np.frombuffer(rank.values, np.float16)[:] = value
+        np.frombuffer(rank.values, dtype)[:] = value
         sums.append(new("cudaMalloc", BYTES))
-        rank.reduce(kind=HALF, to=sums[-1])
+        rank.reduce(kind=kind, to=sums[-1])
     before = counters.read()["collectives_run"]
     nccl().ncclGroupEnd()
-    return before, [np.frombuffer(floats(each), np.float16)[:ITEMS].tolist() for each in sums]
+    return before, [np.frombuffer(floats(each), dtype)[:ITEMS].tolist() for each in sums]
 
 
-def test_halves_are_rounded_at_each_hop_and_alike_on_every_rank(on_cards):
-    # Above 2048 a float16 is even, so a 1 counts only if it has met another first.
-    assert on_cards(sum_halves) == (0, [[2052, 2052, 2048, 2048]] * 4)
+@pytest.mark.parametrize(
+    ("kind", "dtype", "large"), [(HALF, np.float16, 2048), (BFLOAT16, bfloat16, 256)]
+)
+def test_halves_are_rounded_at_each_hop_and_alike_on_every_rank(on_cards, kind, dtype, large):
+    # Above `large` every number is even, so a 1 counts only if it has met another first.
+    sums = [large + 4, large + 4, large, large]
+    assert on_cards(sum_halves, kind, dtype, large) == (0, [sums] * 4)
 
 
 class UniqueId(ctypes.Structure):

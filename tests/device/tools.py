@@ -13,6 +13,7 @@ from pathlib import Path
 from wheels.cache import cache_root, key_of
 
 SOURCES = Path(__file__).parent / "card"
+KERNEL_HEADERS = ["floats.h", "kernel.h", "launch.h"]
 # Exact arithmetic needs fused multiply-add only where the PTX asks for it.
 FLAGS = [
     "-std=c++20",
@@ -69,7 +70,7 @@ def cache():
 
 def kernel_cache(device_cache):
     """Compiled kernels outlive a change to the rest of the device."""
-    headers = SOURCES / "kernel.h", SOURCES / "launch.h"
+    headers = (SOURCES / name for name in KERNEL_HEADERS)
     return device_cache.parent / _folder_for(headers) / "kernels"
 
 

@@ -59,7 +59,7 @@ Card* current_context();                   // null if the thread has none
 EXPORTED Card& current_card();  // as in the runtime, which then takes the first visible card
 void require_current(char const* call, char const* what, Card const& owner);
 
-std::atomic<uint64_t>& counter(char const* name);
+EXPORTED std::atomic<uint64_t>& counter(char const* name);
 void count(Card const& card, Tally const& tally);
 
 // Each declares `card`, the current one, and returns if that is lost.

@@ -22,12 +22,14 @@ Event read(char const* call, Event* event) {
 
 int create(Event** event, Card& card) {
   std::lock_guard lock(mutex);
+  counter("events_open")++;
   return events.insert(*event = new Event{card}), 0;
 }
 
 int destroy(char const* call, Event* event) {
   std::lock_guard lock(mutex);
   if (!events.erase(event)) fail(call, "invalid handle");
+  counter("events_open")--;
   return delete event, 0;
 }
 

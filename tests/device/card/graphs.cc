@@ -34,6 +34,7 @@ auto& executables = *new Graphs;
 Graph const* add(Graphs& known, Graph graph) {
   auto const made = std::make_shared<Graph const>(std::move(graph));
   std::lock_guard lock(mutex);
+  counter("graphs_open")++;
   return known.emplace(made.get(), made).first->first;
 }
 
@@ -47,6 +48,7 @@ std::shared_ptr<Graph const> find(char const* call, Graphs const& known, Graph c
 void destroy(char const* call, Graphs& known, Graph const* handle) {
   std::lock_guard lock(mutex);
   if (!known.erase(handle)) fail(call, "invalid handle");
+  counter("graphs_open")--;
 }
 
 template <class Predicate>

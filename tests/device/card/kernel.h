@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "floats.h"
 #include "launch.h"
 
 enum State { kReady, kAtShuffle, kAtProduct, kAtBarrier, kDone };
@@ -18,7 +19,8 @@ struct Thread {
   State state;
   unsigned members, source, sent, received;
   bool in_range;
-  uint32_t factors[3];  // its share of a warp's matrix product
+  void (*multiply)(Thread* lanes);
+  uint32_t left[4], right[2];  // its share of a warp's matrix product
   float sums[4];
   uint64_t call_argument[2];
 };
@@ -54,6 +56,32 @@ inline float fma_down(float a, float b, float c) {
   double const exact = double(a) * b + c;
   float const nearest = exact;
   return nearest > exact ? std::nextafterf(nearest, -INFINITY) : nearest;
+}
+
+// The float next to `value` on the side of `limit`, unless it is one.
+inline float round_towards(double value, float limit) {
+  float const nearest = value;
+  bool const is_beyond = limit > value ? nearest < value : nearest > value;
+  return is_beyond ? std::nextafterf(nearest, limit) : nearest;
+}
+
+// `value + rest` as the odd one of the floats around it, which rounds to 16 bits as the sum would.
+inline float round_to_odd(double value, double rest = 0) {
+  float const nearest = value;
+  double const error = value - nearest + rest;
+  if (error == 0 || !std::isfinite(nearest) || pattern(nearest) & 1) return nearest;
+  return std::nextafterf(nearest, error > 0 ? INFINITY : -INFINITY);
+}
+
+inline float fma_to_odd(double a, double b, double c) {
+  double const product = a * b, sum = product + c, added = sum - product;
+  return round_to_odd(sum, product - (sum - added) + (c - added));
+}
+
+template <class T>
+inline T flush_subnormal(T value) {
+  float const smallest = sizeof value == 2 ? 0x1p-14f : 0x1p-126f;
+  return std::abs(float(value)) < smallest ? T(std::copysign(0.f, float(value))) : value;
 }
 
 // A kernel's own constants, such as the table behind sin and cos.
@@ -122,25 +150,55 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   return result;
 }
 
-// mma.m16n8k8 of float16. Lane 4g + t holds items 2t and 2t + 1 of rows g and g + 8 of A, of
-// column g of B, and of rows g and g + 8 of the product.
-inline void multiply_matrices(Thread* lanes) {
-  float a[16][8], b[8][8], product[16][8] = {};
+template <class T>
+inline T extract_bits(T value, unsigned start, unsigned length) {
+  if (!length) return 0;
+  __int128 const field = __int128(value) >> std::min(start, 64u);
+  int const unused = 128 - std::min(length, 64u);
+  return std::is_signed_v<T> ? field << unused >> unused : __uint128_t(field) << unused >> unused;
+}
+
+inline uint32_t look_up_bits(uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
+  uint32_t result = 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; i++)
+    if (table >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  return result;
+}
+
+// mma.m16n8k8 and m16n8k16. Of each eight items along k, lane 4g + t holds items 2t and 2t + 1 of
+// rows g and g + 8 of A and of column g of B. It holds those of rows g and g + 8 of the product.
+template <class T, int kDepth>
+void multiply_matrices(Thread* lanes) {
+  constexpr int kParts = kDepth / 8;
+  uint32_t pairs[kParts][3][32];
   for (int lane = 0; lane < 32; lane++)
-    for (int i = 0; i < 2; i++) {
-      auto const factor = [&](int which) {
-        return as<_Float16>(lanes[lane].factors[which] >> 16 * i);
-      };
-      int const g = lane / 4, k = lane % 4 * 2 + i;
-      a[g][k] = factor(0), a[g + 8][k] = factor(1), b[k][g] = factor(2);
+#pragma GCC unroll 2
+    for (int part = 0; part < kParts; part++) {
+      pairs[part][0][lane] = lanes[lane].left[2 * part];
+      pairs[part][1][lane] = lanes[lane].left[2 * part + 1];
+      pairs[part][2][lane] = lanes[lane].right[part];
     }
-  for (int row = 0; row < 16; row++)
-    for (int k = 0; k < 8; k++)
-      for (int column = 0; column < 8; column++) product[row][column] += a[row][k] * b[k][column];
-  for (int lane = 0; lane < 32; lane++) {
-    for (int i = 0; i < 4; i++)
-      lanes[lane].sums[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-    lanes[lane].state = kReady;
+  float items[kParts][24][8];  // A's rows, then B's columns
+  widen(reinterpret_cast<T const*>(pairs), kParts * 24 * 8, items[0][0]);
+  Floats b[kDepth];
+#pragma GCC unroll 16
+  for (int k = 0; k < kDepth; k++) {
+    auto const at = [&](int column) { return items[k / 8][16 + column][k % 8]; };
+    b[k] = Floats{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  }
+  for (int g = 0; g < 8; g++) {
+    Floats upper{}, lower{};
+#pragma GCC unroll 16
+    for (int k = 0; k < kDepth; k++)
+      upper += items[k / 8][g][k % 8] * b[k], lower += items[k / 8][g + 8][k % 8] * b[k];
+#pragma GCC unroll 4
+    for (int t = 0; t < 4; t++) {
+      Thread& lane = lanes[4 * g + t];
+      lane.sums[0] += upper[2 * t], lane.sums[1] += upper[2 * t + 1];
+      lane.sums[2] += lower[2 * t], lane.sums[3] += lower[2 * t + 1];
+      lane.state = kReady;
+    }
   }
 }
 
@@ -156,7 +214,7 @@ void run_warp(Launch& launch, Thread* lanes, Saved* saved, unsigned count) {
       multiplying += lanes[i].state == kAtProduct && lanes[i].pc == lanes[0].pc;
     }
     if (multiplying == 32) {
-      multiply_matrices(lanes);
+      lanes[0].multiply(lanes);
       continue;
     }
     if (!waiting) {

@@ -8,12 +8,13 @@
 #include <thread>
 #include <utility>
 
+#include "floats.h"
 #include "streams.h"
 
 namespace {
 
 enum Result { kSuccess, kCudaError, kSystemError, kInternalError, kBadArgument, kBadUsage };
-enum DataType { kHalf = 6, kFloat = 7 };
+enum DataType { kHalf = 6, kFloat = 7, kBfloat16 = 9 };
 constexpr int kSum = 0, kVersion = 22809;
 
 struct UniqueId {
@@ -26,7 +27,7 @@ struct Call {
   size_t count;
   DataType type;
   bool captured;
-  size_t bytes() const { return count * (type == kHalf ? 2 : 4); }
+  size_t bytes() const { return count * (type == kFloat ? 4 : 2); }
 };
 
 struct Collective {
@@ -115,6 +116,10 @@ void reduce(std::map<int, Call> const& calls) {
   for (auto const& [rank, call] : calls) std::ranges::copy(sums, static_cast<T*>(call.to));
 }
 
+auto reduce_as(DataType type) {
+  return type == kHalf ? reduce<Half> : type == kBfloat16 ? reduce<Bfloat16> : reduce<float>;
+}
+
 void check_buffers(Card const& card, Call const& call) {
   require_reachable("ncclAllReduce", card, call.from, call.bytes());
   require_reachable("ncclAllReduce", card, call.to, call.bytes());
@@ -141,7 +146,7 @@ Condition join(Communicator& self, Call call) {
   if (collective->calls.size() == clique.size && std::ranges::none_of(clique.members, is_gone)) {
     for (auto [rank, member] : clique.members) check_buffers(member->card, collective->calls[rank]);
     if (card_computes() && card_paused() != Paused::kEverything)
-      (call.type == kHalf ? reduce<_Float16> : reduce<float>)(collective->calls);
+      reduce_as(call.type)(collective->calls);
     clique.open.erase(self.joined - 1);
     collective->done = true;
   }
@@ -152,6 +157,7 @@ Condition join(Communicator& self, Call call) {
 int end(char const* call, Communicator& self) {
   std::unique_lock lock(mutex);
   communicators.erase(&self);
+  counter("communicators_open")--;
   self.ended = true;
   auto const members = self.clique.members;
   bool const last = std::ranges::all_of(members, [](auto each) { return +each.second->ended; });
@@ -204,6 +210,7 @@ API ncclCommInitRank(Communicator** handle, int size, UniqueId id, int rank) {
   Clique& clique = cliques.try_emplace({id.bytes, sizeof id.bytes}, size).first->second;
   if (clique.size != size_t(size)) fail(__func__, "the ranks disagree on how many they are");
   *handle = enrol(__func__, clique, rank, current_card());
+  counter("communicators_open")++;
   lock.unlock();
   return now_or_at_groups_end([&clique] {
     block_until("ncclCommInitRank", "a rank never arrives",
@@ -224,6 +231,7 @@ API ncclCommInitAll(Communicator** handles, int size, int const* devices) {
   }
   if (int error = check_cards(clique)) return error;
   for (auto [rank, member] : clique.members) handles[rank] = member;
+  counter("communicators_open") += size;
   return kSuccess;
 }
 
@@ -250,7 +258,7 @@ API ncclAllReduce(void const* from, void* to, size_t count, DataType type, int o
                   Communicator* communicator, void* handle) {
   Communicator& self = known(__func__, communicator);
   if (self.card.spend(self.card.calls_left)) return refuse(kCudaError, "the card is lost");
-  if (operation != kSum || (type != kHalf && type != kFloat))
+  if (operation != kSum || (type != kHalf && type != kFloat && type != kBfloat16))
     fail(__func__, "not implemented for this type or operation");
   Stream& stream = stream_at(__func__, handle, &self.card);
   if (&card_of(stream) != &self.card)

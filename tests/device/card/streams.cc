@@ -87,6 +87,7 @@ int synchronize_device(char const* call, Card const& card) {
 
 Stream* new_stream(Card& card) {
   std::lock_guard lock(mutex);
+  counter("streams_open")++;
   return *streams.insert(new Stream{card}).first;
 }
 
@@ -96,6 +97,7 @@ int delete_stream(void* handle) {
   std::lock_guard lock(mutex);
   if (!streams.erase(&stream)) fail("destroying a stream", "invalid handle");
   stream.destroyed = true;
+  counter("streams_open")--;
   return 0;  // it stays allocated, so that its work ends and no later stream has this handle
 }
 
