@@ -1,5 +1,6 @@
 """What the engine's benchmarks share. Each trial has a process, because the engine starts once."""
 
+import math
 import multiprocessing
 import os
 import statistics
@@ -13,7 +14,7 @@ import flexspec
 from flexspec.backends.seam import CHUNK
 from flexspec.options import DEFAULT_TREE
 from flexspec.result import StepStats
-from tests.support.shapes import LLAMA_7B, LLAMA_68M, llama
+from tests.support.shapes import LLAMA_7B, LLAMA_68M, QWEN3_06B, QWEN3_8B, in_fp8, llama, qwen3
 
 Answer = TypeVar("Answer")
 Config = dict[str, Any]
@@ -45,21 +46,27 @@ def demands(context: int) -> list[Demand]:
 
 
 class Pair(NamedTuple):
-    """The shapes of two LLaMAs, and the work that they are given."""
+    """The shapes of two models, and the work that they are given."""
 
     target: Config
     drafter: Config
     short: Demand = Demand(200)
     long_prompt: Demand = Demand(1000)
     steps: int = 32
+    dtype: str = "float16"
 
 
+_TINY_WORK = Demand(4), Demand(40), 2
+_TINY_QWEN3 = qwen3(128, 256, 3, 2, 1, vocab=320)
+_TINY_QWEN3_DRAFTER = qwen3(128, 128, 1, 2, 1, vocab=320, tied=True)
 PAIRS = {
+    "qwen3-8b": Pair(QWEN3_8B, QWEN3_06B, dtype="bfloat16"),
+    "qwen3-8b-fp8": Pair(in_fp8(QWEN3_8B), QWEN3_06B, dtype="bfloat16"),
     "7b": Pair(LLAMA_7B, LLAMA_68M),
     "135m": Pair(llama(576, 1536, 30, 9, vocab=49152), llama(576, 1536, 2, 9, vocab=49152)),
-    "tiny": Pair(
-        llama(64, 128, 3, 1, vocab=320), llama(64, 128, 1, 1, vocab=320), Demand(4), Demand(40), 2
-    ),
+    "tiny-qwen3": Pair(_TINY_QWEN3, _TINY_QWEN3_DRAFTER, *_TINY_WORK, "bfloat16"),
+    "tiny-qwen3-fp8": Pair(in_fp8(_TINY_QWEN3), _TINY_QWEN3_DRAFTER, *_TINY_WORK, "bfloat16"),
+    "tiny": Pair(llama(64, 128, 3, 1, vocab=320), llama(64, 128, 1, 1, vocab=320), *_TINY_WORK),
 }
 
 
@@ -73,9 +80,13 @@ def in_child(
 
 
 def load(
-    target: str | Path, draft: Path | None = None, backend: str = "flexflow", **options: Any
+    target: str | Path,
+    draft: Path | None = None,
+    backend: str = "flexflow",
+    dtype: str = "float16",
+    **options: Any,
 ) -> flexspec.LLM:
-    return flexspec.LLM(target, draft, backend=backend, dtype="float16", **options)
+    return flexspec.LLM(target, draft, backend=backend, dtype=dtype, **options)
 
 
 def steps_of(llm: flexspec.LLM, demand: Demand, mode: str, tokens: int) -> list[StepStats]:
@@ -97,10 +108,18 @@ def plain_step_ms(llm: flexspec.LLM, demand: Demand, steps: int) -> float:
 
 
 def weight_bytes(config: Config) -> int:
-    """Of the matrices that each pass reads, in float16, where heads are not grouped."""
-    width = config["hidden_size"]
-    layer = 4 * width + 3 * config["intermediate_size"]
-    return int(2 * width * (config["num_hidden_layers"] * layer + config["vocab_size"]))
+    """Of the matrices that each pass reads: in 16 bits, or a layer's in 8 with 16-bit scales."""
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    head = config.get("head_dim", width // heads)
+    queries, keys = heads * head, config.get("num_key_value_heads", heads) * head
+    # Each projection has the model's width on one side, and one of these on the other.
+    sides = [queries, keys, keys, queries, *[config["intermediate_size"]] * 3]
+    layer = 2 * width * sum(sides)
+    if fp8 := config.get("quantization_config"):
+        block, _ = fp8["weight_block_size"]
+        scales = math.ceil(width / block) * sum(math.ceil(side / block) for side in sides)
+        layer = layer // 2 + 2 * scales
+    return int(config["num_hidden_layers"] * layer + 2 * width * config["vocab_size"])
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

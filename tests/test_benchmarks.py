@@ -1,19 +1,54 @@
 """The benchmarks of the emulated device, at a tiny size. tests/gpu rehearses that of a card."""
 
+import math
 import re
 import sys
 
 import pytest
+from safetensors import safe_open
 
 from benchmarks import traffic, trials
 from benchmarks.traffic import Case
 from benchmarks.trials import PAIRS, Demand
 
+from .support.models import save_zeros
 from .support.process import CHECKOUT, succeed
 
-pytestmark = [pytest.mark.emulated, pytest.mark.engine]
+
+@pytest.mark.parametrize(
+    ("shape", "types", "billions"),
+    [
+        ("7b", {"F16"}, 6.74),
+        ("qwen3-8b", {"BF16"}, 8.19),
+        ("qwen3-8b-fp8", {"BF16", "F8_E4M3"}, 8.19),
+    ],
+)
+def test_a_pass_reads_the_checkpoint_but_for_embeddings_and_norms(tmp_path, shape, types, billions):
+    config = PAIRS[shape].target
+    tensors = stored_tensors(save_zeros(tmp_path, **config))
+    assert {dtype for dtype, _ in tensors.values()} == types
+    assert round(sum(math.prod(sizes) for _, sizes in tensors.values()) / 1e9, 2) == billions
+    assert trials.weight_bytes(config) == sum(
+        math.prod(sizes) * (1 if dtype == "F8_E4M3" else 2)
+        for name, (dtype, sizes) in tensors.items()
+        if "norm" not in name and "embed" not in name
+    )
 
 
+def test_a_tied_head_is_not_stored(tmp_path):
+    tensors = stored_tensors(save_zeros(tmp_path, **PAIRS["qwen3-8b"].drafter))
+    assert round(sum(math.prod(sizes) for _, sizes in tensors.values()) / 1e9, 2) == 0.6
+    assert "lm_head.weight" not in tensors
+
+
+def stored_tensors(folder):
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+
+
+@pytest.mark.emulated
+@pytest.mark.engine
 @pytest.mark.parametrize("path", traffic.LAYOUTS)
 def test_one_layer_and_two_give_the_counts_of_three(path):
     pair = PAIRS["tiny"]
@@ -29,6 +64,8 @@ def test_one_layer_and_two_give_the_counts_of_three(path):
     assert [each["bytes_downloaded"] for each in counted] == picks
 
 
+@pytest.mark.emulated
+@pytest.mark.engine
 def test_the_host_is_timed_on_every_path(tiny):
     model = tiny(max_position_embeddings=512)
     options = "--model", model, "--context", 4, "--seconds", 0

@@ -1,6 +1,7 @@
 """Tiny models, made on the spot."""
 
 import json
+import math
 import shutil
 
 import torch
@@ -28,6 +29,12 @@ FAMILY_SETTINGS = {
     "gemma": dict(head_dim=64),
     "phi": dict(initializer_range=0.2),
     "qwen3": dict(head_dim=64),
+}
+_STORED_AS = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
 }
 
 
@@ -58,16 +65,29 @@ def save_model(folder, family="llama", seed=0, noise=0.0, saved_as="float32", **
     return folder
 
 
-def save_zeros(folder, model_type="llama", **config):
-    """A model of any size in a sparse file, which takes no time and no disk."""
+def save_zeros(folder, model_type="llama", quantization_config=None, **config):
+    """A model of any size in a sparse file, which takes no time and no disk.
+
+    It is in the config's dtype, or else float16. A `quantization_config` must be block FP8.
+    """
     config = transformers.AutoConfig.for_model(model_type, **config)
-    config.save_pretrained(folder)
+    dtype = config.dtype or torch.float16
     with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    tensors = dict(model.named_parameters())  # which names a tied weight once
+    if quantization_config:
+        config.quantization_config = quantization_config
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            sizes = zip(tensors[name].shape, quantization_config["weight_block_size"], strict=True)
+            blocks = [math.ceil(size / block) for size, block in sizes]
+            tensors[f"{name}_scale_inv"] = tensors[name].new_empty(blocks)
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    config.save_pretrained(folder)
     header, end = {}, 0
     for name, tensor in tensors.items():
-        start, end = end, end + 2 * tensor.numel()
-        header[name] = dict(dtype="F16", shape=tensor.shape, data_offsets=[start, end])
+        start, end = end, end + tensor.nbytes
+        stored_as = _STORED_AS[tensor.dtype]
+        header[name] = dict(dtype=stored_as, shape=tensor.shape, data_offsets=[start, end])
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     with (folder / "model.safetensors").open("wb") as file:
