@@ -10,16 +10,16 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 from flexspec import LLM
 from flexspec.backends import Job
-from flexspec.backends.flexflow.families import shape_of
+from flexspec.backends.flexflow.families import describe
+from flexspec.backends.flexflow.layout import Layout
 from flexspec.backends.flexflow.memory import plan
-from flexspec.backends.flexflow.tuned_layout import TunedLayout
-from flexspec.backends.flexflow.upstream_layout import UpstreamLayout
 from flexspec.decoding.decoder import Batch, Decoder
 from flexspec.system.memory import MIB
 from tests.device import counters
@@ -27,9 +27,9 @@ from tests.support.shapes import LARGE_CARD
 
 from . import trials
 from .emulated import on_card, ordinary_picks
-from .trials import PAIRS, Config, Demand, Pair, in_child, print_table
+from .trials import PAIRS, Demand, Pair, in_child, print_table
 
-LAYOUTS = {"tuned": TunedLayout, "upstream": UpstreamLayout}
+PATHS = ("tuned", "upstream")
 # By then, passes of every size that a step has have been captured.
 _COUNTED_STEP = 4
 _TOKENS = 64
@@ -70,9 +70,9 @@ def count_step(llm: LLM, mode: str, demand: Demand) -> Counts:
     return whole_steps[-1]
 
 
-def count(target: Path, draft: Path, cases: list[Case]) -> list[Counts]:
+def count(target: Path, draft: Path, dtype: str, cases: list[Case]) -> list[Counts]:
     longest, batch = map(max, zip(*(case.demand for case in cases), strict=True))
-    llm = trials.load(target, draft, max_batch=batch, max_length=longest + _TOKENS)
+    llm = trials.load(target, draft, dtype=dtype, max_batch=batch, max_length=longest + _TOKENS)
     with ordinary_picks():
         return [
             count_prompt(llm, demand) if work == "prompt" else count_step(llm, work, demand)
@@ -88,7 +88,7 @@ def count_with_layers(path: str, pair: Pair, layers: int, cases: list[Case]) -> 
         target, draft = Path(folder, "target"), Path(folder, "draft")
         save_zeros(target, **pair.target | positions | {"num_hidden_layers": layers})
         save_zeros(draft, **pair.drafter | positions)
-        return in_child(on_card(path, compute=True), count, target, draft, cases)
+        return in_child(on_card(path, compute=True), count, target, draft, pair.dtype, cases)
 
 
 def count_at_full_depth(path: str, pair: Pair, cases: list[Case]) -> list[Counts]:
@@ -108,17 +108,21 @@ def bytes_moved(counts: Counts) -> int:
     return counts["bytes_read"] + counts["bytes_written"]
 
 
-def planned_mib(path: str, config: Config, demand: Demand) -> int:
-    least = LAYOUTS[path]((shape_of(config),), "float16", demand.context + _TOKENS)
-    return plan(least, Job([], slots=demand.batch), LARGE_CARD * MIB).pool_mib
+def planned_mib(path: str, pair: Pair, demand: Demand) -> int:
+    """With a KV cache for just these texts."""
+    model, length = replace(describe(pair.target), dtype=pair.dtype), demand.context + _TOKENS
+    least = Layout(path, (model.for_upstream() if path == "upstream" else model,), length)
+    layout = plan(least, Job([], max_length=length, slots=demand.batch), LARGE_CARD * MIB)
+    return replace(layout, cache_tokens=length * demand.batch).pool_mib
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=PAIRS, default="7b")
-    parser.add_argument("--paths", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--paths", nargs="+", choices=PATHS, help="(all that serve the shape)")
     options = parser.parse_args()
     pair = PAIRS[options.shape]
+    options.paths = options.paths or (PATHS if pair.dtype == "float16" else PATHS[:1])
     demands, weights = trials.demands(pair.short.context), trials.weight_bytes(pair.target)
     named = {
         "A plain step": Case("incr", pair.short),
@@ -130,7 +134,7 @@ def main() -> None:
         path: dict(zip(cases, count_at_full_depth(path, pair, cases), strict=True))
         for path in options.paths
     }
-    print(f"Shape {options.shape}, float16, {weights / 1e9:.3g} GB of matrices, emulated device")
+    print(f"Shape {options.shape}, {pair.dtype}, {weights / 1e9:.3g} GB of matrices, emulated")
 
     def passes() -> Iterator[list[object]]:
         for name, case in named.items():
@@ -155,7 +159,7 @@ def main() -> None:
                     path,
                     launches(each),
                     *moved,
-                    planned_mib(path, pair.target, demand),
+                    planned_mib(path, pair, demand),
                 ]
 
     columns = ["Context", "Batch", "Path", "Launches", "GB a step", "GB a token", "Planned MiB"]

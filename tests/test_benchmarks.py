@@ -49,7 +49,7 @@ def stored_tensors(folder):
 
 @pytest.mark.emulated
 @pytest.mark.engine
-@pytest.mark.parametrize("path", traffic.LAYOUTS)
+@pytest.mark.parametrize("path", traffic.PATHS)
 def test_one_layer_and_two_give_the_counts_of_three(path):
     pair = PAIRS["tiny"]
     cases = [Case("incr", Demand(5, 3)), Case("tree", Demand(5)), Case("prompt", Demand(40))]

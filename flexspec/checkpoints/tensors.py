@@ -19,7 +19,7 @@ _FP8 = "F8_E4M3"
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in ("bfloat16", "float8_e4m3fn"):
         import ml_dtypes  # noqa: F401  (teaches NumPy the type, but takes a second to import)
     return np.dtype(name)
 

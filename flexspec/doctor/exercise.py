@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import backends
+from ..backends.flexflow import has_bfloat16
 from ..backends.seam import Extension, Model, Scores
 from ..checkpoints import Checkpoint
 from ..errors import BackendError
@@ -28,10 +29,26 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 2, 200, 2
 Results = Iterator[tuple[str, Array]]
 
 
+class _Variant(NamedTuple):
+    """Upstream's kernels run its values in float16, unquantised."""
+
+    sizes: str
+    dtype: str = "float16"
+    in_fp8: bool = False
+
+    def __str__(self) -> str:
+        details = ["FP8"] * self.in_fp8 + [self.dtype] * (self.dtype != "float16")
+        return " in ".join([self.sizes, *details])
+
+
 def record(folder: str) -> None:
-    for name, sizes in _SIZES.items():
-        tiny_model.save_sized(Path(folder, name), *sizes, context=_MAX_LENGTH)
-    results: dict[str, Any] = dict(_round(_load(folder)))
+    variants = list(map(_Variant, _SIZES))
+    models = _load([_save(folder, each) for each in variants], "float16", "upstream")
+    results: dict[str, Any] = {
+        f"{case} with {variant}": values
+        for variant, model in zip(variants, models, strict=True)
+        for case, values in _passes(model)
+    }
     if not all(np.isfinite(values).all() and values.any() for values in results.values()):
         raise BackendError("some logits are all zero, or not finite")
     np.savez(Path(folder, "expected.npz"), **results)
@@ -39,27 +56,56 @@ def record(folder: str) -> None:
 
 def compare(folder: str, tolerance: float) -> dict[str, Any]:
     """The greatest difference from the record, and where. It stops at one over `tolerance`."""
-    expected, models = dict(np.load(Path(folder, "expected.npz"))), _load(folder)
+    expected, models = dict(np.load(Path(folder, "expected.npz"))), _load_tuned(folder)
     worst, deadline = (0.0, ""), time.monotonic() + _SECONDS
     for rounds in range(1, _MOST_ROUNDS + 1):
-        for case, values in _round(models):
-            difference = np.nan_to_num(np.abs(values - expected[case]).max(), nan=1e9, posinf=1e9)
-            worst = max(worst, (float(difference), case))
+        for variant, model in models.items():
+            for case, values in _passes(model):
+                errors = np.abs(values - expected[f"{case} with {variant.sizes}"])
+                difference = float(np.nan_to_num(errors.max(), nan=1e9, posinf=1e9))
+                if variant.dtype == "bfloat16":
+                    difference /= 8  # it has three bits fewer
+                worst = max(worst, (difference, f"{case} with {variant}"))
         if worst[0] > tolerance or (rounds >= _LEAST_ROUNDS and time.monotonic() > deadline):
             break
     return {"difference": worst[0], "case": worst[1], "rounds": rounds}
 
 
-def _load(folder: str) -> list[Model]:
-    checkpoints = [Checkpoint(str(Path(folder, name))) for name in _SIZES]
-    job = backends.Job(checkpoints, "float16", max_length=_MAX_LENGTH, slots=len(CONTEXTS))
+def run_once(folder: str) -> None:
+    """Every pass on the tuned path, for a tool that watches. Also what upstream's cannot run."""
+    window = dict(use_sliding_window=True, sliding_window=40, max_window_layers=1)
+    qwen3 = Path(folder, "qwen3")
+    tiny_model.save_sized(
+        qwen3, _SIZES["wide heads"], _MAX_LENGTH, True, model_type="qwen3", **window
+    )
+    for model in (*_load_tuned(folder).values(), *_load([qwen3], "float32", "tuned")):
+        list(_passes(model))
+
+
+def _load_tuned(folder: str) -> dict[_Variant, Model]:
+    best = "bfloat16" if has_bfloat16(backends.Job([])) else "float32"
+    variants = [
+        *map(_Variant, _SIZES),
+        _Variant("grouped heads", best, in_fp8=True),
+        _Variant("wide heads", best),
+        _Variant("wide heads", in_fp8=True),
+    ]
+    return {each: _load([_save(folder, each)], each.dtype, "tuned")[0] for each in variants}
+
+
+def _save(folder: str, variant: _Variant) -> Path:
+    path = Path(folder, variant.sizes + " in FP8" * variant.in_fp8)
+    if not path.exists():
+        tiny_model.save_sized(path, _SIZES[variant.sizes], _MAX_LENGTH, variant.in_fp8)
+    return path
+
+
+def _load(folders: list[Path], dtype: str, kernels: str) -> list[Model]:
+    checkpoints = [Checkpoint(str(folder)) for folder in folders]
+    job = backends.Job(
+        checkpoints, dtype, max_length=_MAX_LENGTH, slots=len(CONTEXTS), kernels=kernels
+    )
     return backends.load("flexflow", job).models
-
-
-def _round(models: list[Model]) -> Results:
-    for name, model in zip(_SIZES, models, strict=True):
-        for case, values in _passes(model):
-            yield f"{case} with {name}", values
 
 
 def _passes(model: Model) -> Results:
@@ -79,7 +125,7 @@ def _passes(model: Model) -> Results:
         model.keep(slot, _SIDE_PATH)
     steps = [Extension(slot, tokens(1)) for slot in slots]
     yield "a step after side branches", _values(model.extend(steps, logits=True))
-    for count in (1, 3, 5):  # the number of rows picks the attention kernel
+    for count in (1, 3, 5, 12):  # the number of rows picks the kernels
         chain = Extension(slots[-1], tokens(count))
         yield f"a greedy chain of {count}", _values(model.extend([chain]))
 

@@ -42,7 +42,6 @@ def record(folder: str) -> None:
     """In a child."""
     from . import exercise
 
-    os.environ[SWITCH] = "upstream"
     exercise.record(folder)
 
 
@@ -50,5 +49,4 @@ def compare(folder: str) -> dict[str, Any]:
     """In another child."""
     from . import exercise
 
-    os.environ[SWITCH] = "tuned"
     return exercise.compare(folder, TOLERANCE)

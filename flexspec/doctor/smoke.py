@@ -32,7 +32,7 @@ def check_run(probe: Prober, has_two_gpus: bool = False) -> Iterator[Finding]:
                 findings.append(check_kernels(probe, folder))
                 findings += [_check_split(probe, folder, kind) for kind in SPLITS if has_two_gpus]
     except OSError as error:
-        fix = "Point TMPDIR at a folder with 4 MiB free."
+        fix = "Point TMPDIR at a folder with 32 MiB free."
         yield Finding("run", "fail", f"cannot write the tiny model: {error}", fix)
     except ProbeError as error:
         yield Finding("run", "fail", str(error), _FIX, error.last_lines)

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
+from ..checkpoints import numpy_type
+
 Array = NDArray[Any]
 Weights = dict[str, Array]
 
@@ -18,6 +20,7 @@ _SEED = 69
 DRAFTER_NOISE = 0.09
 _VOCAB, _HEADS, _HEAD_SIZE, _LAYERS = 128, 2, 64, 2
 _WIDTH = _HEADS * _HEAD_SIZE
+_FP8_BLOCK = 128
 _EPSILON, _THETA = 1e-6, 10000.0
 _PROJECTIONS = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
 
@@ -41,7 +44,7 @@ def make_weights(noise: float = 0.0, width: int = _WIDTH, vocab: int = _VOCAB) -
     return weights
 
 
-def save(weights: Weights, folder: Path, **changes: int) -> Path:
+def save(weights: Weights, folder: Path, **changes: object) -> Path:
     config = {
         "model_type": "llama",
         "dtype": "float16",
@@ -62,16 +65,33 @@ def save(weights: Weights, folder: Path, **changes: int) -> Path:
 
 
 def save_sized(
-    folder: Path, width: int, vocab: int, heads: int, key_heads: int, context: int
+    folder: Path, sizes: tuple[int, int, int, int], context: int, in_fp8: bool, **changes: object
 ) -> Path:
-    key_width = width // heads * key_heads
-    weights = {
-        name: values[:key_width] if "k_proj" in name or "v_proj" in name else values
-        for name, values in make_weights(0, width, vocab).items()
-    }
-    sizes = dict(num_attention_heads=heads, num_key_value_heads=key_heads)
-    sizes |= dict(hidden_size=width, intermediate_size=width, vocab_size=vocab)
-    return save(weights, folder, **sizes, max_position_embeddings=context)
+    """Of that width, vocabulary, heads and key heads. Its values are the same in FP8."""
+    width, vocab, heads, key_heads = sizes
+    weights = {}
+    for name, values in make_weights(0, width, vocab).items():
+        if "k_proj" in name or "v_proj" in name:
+            values = values[: width // heads * key_heads]
+        weights[name] = values
+        if name.endswith("_proj.weight"):
+            blocks = np.indices([side // _FP8_BLOCK for side in values.shape])
+            scales = 0.5 ** (3 + blocks.sum(axis=0) % 4)
+            spread = np.kron(scales, np.ones((_FP8_BLOCK, _FP8_BLOCK)))
+            codes = (values / spread).astype(numpy_type("float8_e4m3fn"))
+            weights[name] = codes if in_fp8 else (codes * spread).astype(np.float16)
+            if in_fp8:
+                weights[f"{name}_scale_inv"] = scales.astype(np.float32)
+        elif changes.get("model_type") == "qwen3" and "input_layernorm" in name:
+            for part in "qk":
+                head_norm = name.replace("input_layernorm", f"self_attn.{part}_norm")
+                weights[head_norm] = values[: width // heads]
+    if in_fp8:
+        block = [_FP8_BLOCK, _FP8_BLOCK]
+        changes["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
+    changes |= dict(num_attention_heads=heads, num_key_value_heads=key_heads, vocab_size=vocab)
+    changes |= dict(hidden_size=width, intermediate_size=width, head_dim=width // heads)
+    return save(weights, folder, **changes, max_position_embeddings=context)
 
 
 def greedy(weights: Weights) -> list[int]:

@@ -34,7 +34,8 @@ KvCache::KvCache(Settings const& settings, std::vector<Architecture> const& shap
 
 // A text of `cache_tokens` has room for any tree after it.
 size_t KvCache::most_pages(Settings const& settings) {
-  return pages_for(size_t(settings.cache_tokens) + settings.tree_nodes);
+  return std::min(pages_for(size_t(settings.cache_tokens) + settings.tree_nodes),
+                  settings.slots * pages_for(settings.cells()));
 }
 
 void KvCache::reserve(std::vector<Extension> const& extensions) {

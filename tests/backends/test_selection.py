@@ -11,6 +11,8 @@ from flexspec.system.build_record import BuildRecord
 from tests.support.dflash import save_drafter
 from tests.support.models import edited_copy
 
+UPSTREAM = dict(kernels="upstream")
+
 
 @pytest.fixture
 def machine(monkeypatch):
@@ -26,6 +28,10 @@ def machine(monkeypatch):
         errors.warn_once.cache_clear()
 
     return pretend
+
+
+def fp8(**settings):
+    return dict(quantization_config=dict(quant_method="fp8", **settings))
 
 
 def job(*folders, **options):
@@ -59,15 +65,34 @@ def test_a_broken_engine_is_never_a_quiet_slow_run(machine, tiny, state, message
     [
         (dict(built=()), {}, {}, "no engine"),
         (dict(error=gpus.NoGpuError("no GPU is visible")), {}, {}, "no GPU"),
-        ({}, {}, dict(dtype="bfloat16"), "bfloat16"),
-        ({}, dict(model_type="qwen3"), {}, "model type 'qwen3'"),
+        (dict(built=(75,), card=75), {}, dict(dtype="bfloat16"), "bfloat16 needs a GPU of sm_80"),
+        ({}, dict(model_type="gemma"), {}, "model type 'gemma'"),
         ({}, dict(head_dim=80), {}, "head size 80"),
-        ({}, dict(attention_bias=True), {}, "biases"),
+        ({}, dict(is_causal=False), {}, "bidirectional"),
+        ({}, dict(sliding_window=16), {}, "sliding_window"),
+        ({}, dict(attention_chunk_size=16), {}, "attention_chunk_size"),
+        ({}, dict(per_layer_config={"0": {}}), {}, "per_layer_config"),
+        ({}, dict(model_type="qwen2", layer_types=["sliding_attention"] * 2), {}, "no window"),
+        ({}, dict(model_type="mistral", layer_types=["conv"] * 2), {}, "layers of type 'conv'"),
+        ({}, dict(rope_parameters=dict(full_attention={})), {}, "rope settings"),
+        ({}, dict(rope_scaling=dict(type="linear")), {}, "factor is None"),
+        ({}, fp8(weight_block_size=None), {}, "weight_block_size None"),
+        ({}, fp8(weight_block_size=[1, 128]), {}, "not multiples of 64"),
+        ({}, fp8(activation_scheme="static"), {}, "activation_scheme 'static'"),
+        ({}, fp8(scale_fmt="ue8m0"), {}, "scale_fmt 'ue8m0'"),
+        ({}, fp8(ignored_layers=["model.layers.1"]), {}, "leaves out model.layers.1.self_attn"),
+        ({}, fp8(modules_to_not_convert=["down_proj"]), {}, "leaves out model.layers.0.mlp.down"),
+        ({}, fp8() | dict(intermediate_size=200), {}, "64 does not divide"),
+        ({}, dict(attention_bias=True), UPSTREAM, "biases"),
+        ({}, dict(model_type="qwen3"), UPSTREAM, "model type 'qwen3'"),
+        ({}, dict(rope_scaling=dict(type="linear", factor=2.0)), UPSTREAM, "rope scaling"),
+        ({}, fp8(), UPSTREAM, "quantised"),
+        ({}, {}, dict(dtype="bfloat16", **UPSTREAM), "no bfloat16"),
         ({}, dict(hidden_act="gelu"), {}, "gelu"),
-        ({}, dict(rope_scaling=dict(type="linear", factor=2.0)), {}, "rope type 'linear'"),
+        ({}, dict(rope_scaling=dict(type="dynamic", factor=2.0)), {}, "rope type 'dynamic'"),
         ({}, dict(partial_rotary_factor=0.5), {}, "partial rotary"),
         ({}, dict(quantization_config=dict(bits=4)), {}, "quantised"),
-        ({}, dict(num_hidden_layers=126), {}, "126 layers"),
+        ({}, dict(num_hidden_layers=126), UPSTREAM, "126 layers"),
         ({}, dict(num_attention_heads=0), {}, "num_attention_heads is 0"),
         ({}, dict(hidden_size="128"), {}, "hidden_size is '128'"),
     ],
@@ -85,6 +110,13 @@ def test_auto_falls_back_and_says_so_once(
         choose("flexflow", wanted)
 
 
+def test_fp8_may_leave_out_what_is_not_a_projection(machine, tiny, tmp_path):
+    machine()
+    spared = ["lm_head", "model.layers.0.input_layernorm", "model.layers.0.mlp.gate"]
+    folder = edited_copy(tiny(), tmp_path / "fp8", config=fp8(modules_to_not_convert=spared))
+    assert choose("auto", job(folder)) == "flexflow"
+
+
 def test_only_upstreams_kernels_limit_the_context(machine, tiny, monkeypatch):
     machine()
     assert choose("auto", job(tiny(), max_length=20000)) == "flexflow"
@@ -97,8 +129,8 @@ def test_only_upstreams_kernels_limit_the_context(machine, tiny, monkeypatch):
 def test_without_torch_the_error_gives_the_command(machine, tiny, monkeypatch):
     machine()
     monkeypatch.setattr(selection, "find_spec", lambda name: None)
-    with pytest.raises(BackendError, match=r"model type 'qwen3'.*pip install torch"):
-        choose("auto", job(tiny("qwen3")))
+    with pytest.raises(BackendError, match=r"model type 'gemma'.*pip install torch"):
+        choose("auto", job(tiny("gemma")))
 
 
 @pytest.mark.parametrize("state", [{}, dict(built=()), dict(card=120)])

@@ -75,12 +75,13 @@ def test_both_splits_are_tried_on_a_machine_with_two_cards(doctor, hide, engine_
 
 # As a race might: in one of many like passes, and only on the tuned path.
 SLIP = """
-    import itertools, os
+    import itertools
     from flexspec.backends.seam import Model
     extend, batches = Model.extend, itertools.count(1)
     def slipping(self, extensions, top_k=1, logits=False):
         found = extend(self, extensions, top_k, logits)
-        if os.getenv("FLEXSPEC_KERNELS") == "tuned" and len(extensions) > 1 and next(batches) == 5:
+        # A round has two batches for each of five models, and upstream's record has four in all.
+        if len(extensions) > 1 and next(batches) == 11:
             found[-1].logits[-1, 7] += 0.125
         return found
     Model.extend = slipping

@@ -7,9 +7,9 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from flexspec import backends
-from flexspec.backends.flexflow.path import EnginePath
+from flexspec.backends.flexflow.layout import Layout
 from flexspec.backends.flexflow.weights import Weights
-from flexspec.checkpoints import Checkpoint
+from flexspec.checkpoints import Checkpoint, numpy_type
 from flexspec.system import gpus, memory
 
 
@@ -20,7 +20,10 @@ def open_models(backend, *folders, dtype="float32", **options):
 
 def skip_reading_weights():
     """For a card that computes nothing: untouched arrays cost no time and no memory."""
-    Weights.read = lambda _, parameter, dtype: np.empty(parameter.size, dtype)
+    stored = dict(fp8=np.uint8, scales=np.float32)
+    Weights.read = lambda _, parameter, dtype: np.empty(
+        parameter.size, stored.get(parameter.kind, numpy_type(dtype))
+    )
 
 
 def pretend_host_has_gib(count):
@@ -32,7 +35,7 @@ def pretend_card_has_gib(count):
 
 
 def give_up_on_cards_after(seconds):
-    EnginePath.PATIENCE_SECONDS = seconds
+    Layout.patience = seconds
 
 
 def emulated_mib(counter):

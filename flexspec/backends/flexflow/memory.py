@@ -56,7 +56,7 @@ def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
     # A prompt reads the weights once a pass, so what is left goes to larger passes first.
     larger = (replace(layout, rows=rows) for rows in (1024, 512, 256))
     layout = next((each for each in larger if _is_within(each, budgets)), layout)
-    # Its own tree follows each text, and it may end just inside a page.
+    # The engine adds room for one tree, and for no more than its slots can fill.
     useful = min(layout.slots * (layout.max_length + 2 * layout.tree_nodes), _MOST_TOKENS)
     tokens = max(
         _most_that_fits(layout, "cache_tokens", room.mib),

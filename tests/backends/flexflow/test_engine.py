@@ -56,45 +56,36 @@ def test_the_command_writes_only_the_text(engine_environment, kernels, tiny):
     assert "(flexflow, auto, ended by length)" in figures
 
 
-def test_later_calls_reuse_the_loaded_models(engine, tiny):
-    engine.llm(tiny(), draft=tiny(seed=1)).close()
-    # The pool has no room for another copy, so these can only be the same models.
-    for folder, options in [(tiny(seed=1), {}), (tiny(), dict(max_length=10))]:
-        result = engine.llm(folder, **options).generate(PROMPT, max_new_tokens=3)
-        assert result.token_ids == reference.greedy(folder, PROMPT, 3)
-
-
-def test_what_the_running_engine_cannot_take_runs_in_a_child(engine, tiny):
-    llm = engine.llm(tiny(), max_length=100)
-    parent = psutil.Process(engine.process.call(os.getpid))
-    assert not children(parent)
-    for folder, options in [
-        (tiny(seed=1), {}),
-        (tiny(), dict(draft=tiny())),
-        (tiny(), dict(dtype="float16")),
-        (tiny(), dict(max_length=101)),
-        (tiny(), dict(graph_upload=True)),
+def test_only_the_same_load_on_upstreams_kernels_stays_in_this_process(upstream, tiny):
+    options = dict(draft=tiny(seed=1), max_length=100)
+    first = upstream.llm(tiny(), **options)
+    parent = psutil.Process(upstream.process.call(os.getpid))
+    for folder, changes, child_count in [
+        (tiny(), {}, 0),
+        (tiny(seed=1), dict(kernels="tuned"), 0),
+        (tiny(seed=1), {}, 1),
+        (tiny(), dict(dtype="float16"), 1),
+        (tiny(), dict(max_length=101), 1),
     ]:
-        later = engine.llm(folder, **options)
-        assert len(children(parent)) == 1
+        later = upstream.llm(folder, **options | changes)
+        assert len(children(parent)) == child_count
         result = later.generate(PROMPT, max_new_tokens=3)
         assert result.token_ids == reference.greedy(folder, PROMPT, 3)
         later.close()
         assert not children(parent)
-    assert llm.generate(PROMPT, max_new_tokens=3).token_ids == reference.greedy(tiny(), PROMPT, 3)
+    assert first.generate(PROMPT, max_new_tokens=3).token_ids == reference.greedy(tiny(), PROMPT, 3)
 
 
 @pytest.mark.emulated
-def test_a_later_model_that_does_not_fit_names_isolate(engine, tiny, tmp_path):
-    engine.llm(tiny()).close()
+def test_a_model_that_does_not_fit_beside_upstreams_names_isolate(upstream, tiny, tmp_path):
+    upstream.llm(tiny()).close()
     with pytest.raises(OutOfMemoryError, match=r"needed.*free.*with isolate=True"):
-        engine.llm(save_zeros(tmp_path, num_hidden_layers=48))
+        upstream.llm(save_zeros(tmp_path, num_hidden_layers=48))
 
 
-def test_a_length_inherited_from_the_first_load_is_not_silent(python):
+def test_a_later_load_has_its_own_length(python):
     done = python("generate(max_length=16); print(len(generate(max_new_tokens=40).token_ids))")
-    assert int(done.stdout) == 16 - len(PROMPT)
-    assert "max_length is 16, as in the load that started" in done.stderr
+    assert int(done.stdout) == 40
 
 
 def test_ctrl_c_interrupts_and_the_engine_goes_on(python, tiny):
@@ -110,12 +101,12 @@ def test_ctrl_c_interrupts_and_the_engine_goes_on(python, tiny):
     assert json.loads(done.stdout) == reference.greedy(tiny(), PROMPT, 4)
 
 
-@pytest.mark.parametrize("call", ["start", "add_llama", "set_weight", "prepare"])
+@pytest.mark.parametrize("call", ["Engine.load", "Model.set_weight", "Model.prepare"])
 def test_a_load_that_ctrl_c_cut_short_can_be_repeated(python, tiny, call):
     done = python(f"""
         from flexspec.system import gpus, loader
         gpus.query_cuda()
-        native = getattr(loader.load_engine(), os.environ["FLEXSPEC_KERNELS"])
+        native = loader.load_engine()
         original = native.{call}
 
         def interrupted(*arguments, **options):

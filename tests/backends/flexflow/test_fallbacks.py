@@ -1,6 +1,7 @@
 """Where a job goes when the engine of this process cannot serve it."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -34,28 +35,20 @@ def outcomes(engine_environment):
     return outcomes
 
 
-def test_a_long_context_that_the_engine_cannot_reserve_runs_on_torch(outcomes, tiny):
-    script = """
-long = dict(max_length=500_000, max_gpu_memory=400)
-run(**long, backend="flexflow")
-run(max_length=10240, max_gpu_memory=1)
-run(**long, isolate=True)
-run(**long)
-"""
+def test_a_long_context_that_the_cache_cannot_reach_still_runs_short_texts(outcomes, tiny):
     model = tiny(max_position_embeddings=500_000)
-    found, log = outcomes(script, model)
-    on_torch = ["torch", reference.greedy(model, PROMPT, COUNT)]
-    assert found == ["OutOfMemoryError", "OutOfMemoryError", on_torch, on_torch]
-    assert "the engine has no room for 500000 tokens" in log
+    found, log = outcomes("run(max_length=500_000, max_gpu_memory=100)", model)
+    assert found == [["flexflow", reference.greedy(model, PROMPT, COUNT)]]
+    assert re.search(r"max_length is 500000, but the KV cache has room for 2\d{4} tokens", log)
 
 
 def test_after_a_cuda_error_the_next_load_runs_in_a_child(outcomes, tiny):
     script = """
-from flexspec.backends.flexflow import engine
+from flexspec.system.loader import load_engine
 run()
 def fail(*_):
     raise RuntimeError("an illegal memory access was encountered")
-engine._engine.path.native.forward = fail
+load_engine().Model.forward = fail
 run()
 run()
 """

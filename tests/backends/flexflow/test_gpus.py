@@ -19,6 +19,7 @@ from tests.support.process import CHECKOUT, succeed
 from tests.support.reference import random_tokens
 from tests.test_llm import PROMPT, assert_speculates
 
+from .test_pool import assert_nothing_is_held, thread_count
 from .test_tuned import bushy, cost_of
 
 COUNT, WIDTHS, NOISE = 32, [3, 2, 1], 0.07
@@ -173,23 +174,19 @@ def test_offload_on_every_card(engine_on, splittable, tensor, pipeline):
 
 
 @pytest.mark.emulated
-def test_the_engine_is_reused_only_for_the_same_split(engine_on, splittable):
-    engine, target, draft = engine_on(2), splittable(), splittable(noise=NOISE)
-    engine.llm(target, draft=draft, tensor_parallel=2)
-
-    def runs_here(model, **options):
-        llm = engine.llm(model, **options)
-        before = engine.process.call(counters.read)["kernels_run"]
-        expected = reference.greedy(model, PROMPT, 3)
-        assert llm.generate(PROMPT, max_new_tokens=3).token_ids == expected
+def test_llms_with_other_splits_live_side_by_side_and_free_every_card(engine_on, splittable):
+    engine, target = engine_on(2), splittable()
+    splits = [dict(tensor_parallel=2), {}, dict(pipeline_parallel=2), dict(tensor_parallel=2)]
+    before = engine.process.call(thread_count)
+    llms = [engine.llm(target, **split) for split in splits]
+    for llm in llms:  # the last borrows the weights of the first
+        ran = engine.process.call(counters.read)["kernels_run"]
+        expected = reference.greedy(target, PROMPT, 4)
+        assert llm.generate(PROMPT, max_new_tokens=4).token_ids == expected
+        assert engine.process.call(counters.read)["kernels_run"] > ran
         llm.close()
-        return engine.process.call(counters.read)["kernels_run"] > before
-
-    assert runs_here(target, tensor_parallel=2)
-    assert runs_here(draft)
-    assert not runs_here(target)
-    assert not runs_here(target, pipeline_parallel=2)
-    assert not runs_here(draft, tensor_parallel=2)
+    assert_nothing_is_held(engine)
+    assert engine.process.call(thread_count) <= before + 1  # the progress bar's
 
 
 @pytest.mark.emulated

@@ -1,6 +1,6 @@
 import pytest
 
-from flexspec.backends.flexflow.families import unsupported
+from flexspec.backends.flexflow.support import unsupported
 from tests.backends.test_contract import assert_close, logits_of
 from tests.support import reference
 from tests.support.models import edited_copy

@@ -1,31 +1,18 @@
 """Shares of a model, and the memory plan of several cards."""
 
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from flexspec import OutOfMemoryError
-from flexspec.backends import Job
-from flexspec.backends.flexflow.families import shape_of
-from flexspec.backends.flexflow.memory import plan
+from flexspec.backends.flexflow.families import describe
 from flexspec.backends.flexflow.split import Split
-from flexspec.backends.flexflow.tuned_layout import TunedLayout
 from flexspec.system import memory
 from flexspec.system.memory import MIB
-from tests.device import counters
-from tests.support import child
-from tests.support.models import save_zeros
 from tests.support.shapes import LLAMA_7B, LLAMA_65B, LLAMA_68M, OPT_30B, OPT_125M, llama
 
-
-def planned(configs, free_mib, tensor=1, pipeline=1, **options):
-    least = TunedLayout(
-        tuple(map(shape_of, configs)), "float16", 2048, split=Split(tensor, pipeline)
-    )
-    job = Job([], tensor_parallel=tensor, pipeline_parallel=pipeline, **options)
-    return plan(least, job, *(mib * MIB for mib in free_mib))
+from .test_memory import assert_planned_is_taken, planned
 
 
 @given(
@@ -38,7 +25,7 @@ def planned(configs, free_mib, tensor=1, pipeline=1, **options):
 )
 def test_shards_cover_a_model_once(tensor, pipeline, keys, group, inner, layers):
     config = llama(64, inner, layers, keys * group, vocab=inner + 5)
-    shape = shape_of(config | dict(num_key_value_heads=keys, head_dim=64))
+    shape = describe(config | dict(num_key_value_heads=keys, head_dim=64))
     split = Split(tensor, pipeline)
     if any(split.misfits(shape)):
         return
@@ -60,7 +47,7 @@ def test_shards_cover_a_model_once(tensor, pipeline, keys, group, inner, layers)
     [(12, 12, 8, "1, 2, 3, 4, 6, 12"), (9, 3, 2, "1, 3, 9"), (12, 4, 3, "1, 2, 4, 12")],
 )
 def test_a_degree_that_does_not_divide_the_heads_gets_those_that_do(heads, keys, tensor, choices):
-    shape = shape_of(llama(64 * heads, 256, 2, heads) | dict(num_key_value_heads=keys))
+    shape = describe(llama(64 * heads, 256, 2, heads) | dict(num_key_value_heads=keys))
     [(reason, fix)] = Split(tensor).misfits(shape)
     assert f"tensor_parallel={tensor} does not divide its {heads} heads" in reason
     assert fix.startswith(f"Choose from {choices}, or")
@@ -68,28 +55,30 @@ def test_a_degree_that_does_not_divide_the_heads_gets_those_that_do(heads, keys,
 
 @pytest.mark.parametrize("configs", [[LLAMA_65B, LLAMA_68M], [OPT_30B, OPT_125M]])
 @pytest.mark.parametrize(("tensor", "pipeline"), [(8, 1), (1, 8), (4, 2)])
-def test_a_target_too_large_for_one_card_fits_on_eight(configs, tensor, pipeline):
+def test_a_target_too_large_for_one_card_fits_on_eight(engine_arch, configs, tensor, pipeline):
     with pytest.raises(OutOfMemoryError, match="use more GPUs"):
         planned(configs, [24000])
     whole = planned(configs[:1], [200_000]).pool_mib
-    first, *others = planned(configs, [24000] * 8, tensor, pipeline).pools_mib
+    first, *others = planned(configs, [24000] * 8, tensor=tensor, pipeline=pipeline).pools_mib
     assert all(0.95 < pool / (whole / 8) < 1.1 for pool in others)
     assert 0 < first - min(others) < 1500
 
 
-def test_the_card_that_is_short_is_named_and_its_remedy_works():
-    free, options = [24000, 24000, 6000, 24000], dict(tensor=2, pipeline=2, device="cuda:1")
-    with pytest.raises(OutOfMemoryError, match=r"on cuda:3: \d+ MiB needed, 6000 MiB") as raised:
-        planned([LLAMA_7B], free, slots=8, **options)
-    most = int(re.search(r"max_batch \(now 8\) to (\d+)", str(raised.value))[1])
-    assert planned([LLAMA_7B], free, slots=most, **options).slots == most
-    with pytest.raises(OutOfMemoryError):
-        planned([LLAMA_7B], free, slots=most + 1, **options)
-    unasked = [planned([LLAMA_7B], each, slots=None, **options) for each in (free, [24000] * 4)]
-    assert [layout.slots for layout in unasked] == [1, 8]
+def test_the_card_that_is_short_is_named_and_bounds_the_cache(engine_arch):
+    options = dict(tensor=2, pipeline=2, device="cuda:1", slots=8)
+    with pytest.raises(OutOfMemoryError, match=r"on cuda:3: \d+ MiB needed, 4000 MiB"):
+        planned([LLAMA_7B], [24000, 24000, 4000, 24000], **options)
+    short = planned([LLAMA_7B], [24000, 24000, 6000, 24000], **options)
+    assert short.pools_mib[2] + short.outside_mib in range(5995, 6001)
+    assert (
+        2048
+        < short.cache_tokens
+        < 8 * 2048
+        <= planned([LLAMA_7B], [24000] * 4, **options).cache_tokens
+    )
 
 
-def test_only_a_stage_that_does_not_fit_is_offloaded(monkeypatch):
+def test_only_a_stage_that_does_not_fit_is_offloaded(engine_arch, monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 64 * 2**30)
     layout = planned([LLAMA_65B], [80000, 48000], pipeline=2, offload=True)
     assert layout.offloaded == (0, 16)
@@ -97,7 +86,7 @@ def test_only_a_stage_that_does_not_fit_is_offloaded(monkeypatch):
 
 
 def test_shares_of_a_vocabulary_are_aligned_for_cublas():
-    sizes = [len(shard.tokens) for shard in Split(8).shards(shape_of(OPT_30B))]
+    sizes = [len(shard.tokens) for shard in Split(8).shards(describe(OPT_30B))]
     assert set(sizes) == {6280, 6288}
 
 
@@ -108,11 +97,5 @@ def test_shares_of_a_vocabulary_are_aligned_for_cublas():
     ids=["llama", "opt"],
 )
 def test_the_plan_is_enough_for_each_card(engine_on, tmp_path, config, tensor, pipeline):
-    configs, engine = [config, LLAMA_68M], engine_on(tensor * pipeline)
-    folders = [save_zeros(tmp_path / str(i), **each) for i, each in enumerate(configs)]
-    engine.process.call(child.skip_reading_weights)
-    split = dict(tensor_parallel=tensor, pipeline_parallel=pipeline)
-    engine.models(*folders, dtype="float16", slots=3, **split)
-    pools = planned(configs, [32760] * tensor * pipeline, tensor, pipeline, slots=3).pools_mib
-    for pool, card in zip(pools, engine.process.call(counters.by_card), strict=True):
-        assert 0 <= pool - card["bytes_on_device"] / MIB <= 4
+    engine = engine_on(tensor * pipeline, compute=False)
+    assert_planned_is_taken(engine.process, tmp_path, [config, LLAMA_68M], tensor, pipeline)

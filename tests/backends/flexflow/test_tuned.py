@@ -5,13 +5,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from flexspec import OptionError, OutOfMemoryError
+from flexspec.backends import Job
 from flexspec.backends.flexflow.support import UPSTREAM_MAX_LENGTH
-from flexspec.backends.flexflow.switches import Switches
+from flexspec.backends.flexflow.switches import kernels_for, uploads_graphs, uses_graphs
 from flexspec.backends.seam import Extension
 from tests.backends.test_contract import assert_close, logits_of
 from tests.device import counters
 from tests.support import child, reference
-from tests.support.models import VOCAB, edited_copy
+from tests.support.models import VOCAB, edited_copy, save_zeros
 from tests.support.reference import random_tokens
 
 # Groups of three make a row's queries straddle two tiles.
@@ -148,21 +149,26 @@ def test_the_rows_of_a_tree_share_one_reading_of_the_cache(engine, tiny):
 
 
 @pytest.mark.emulated
-def test_a_card_that_fills_up_after_the_plan(engine, tiny):
+def test_a_card_that_fills_up_after_the_plan(engine, tiny, tmp_path):
     engine.process.call(child.pretend_card_has_gib, 1000)
     with pytest.raises(OutOfMemoryError, match="could not be allocated"):
-        engine.models(tiny(), max_length=10**8)
+        engine.models(tiny(), save_zeros(tmp_path, num_hidden_layers=48))
+    assert engine.process.call(counters.read)["bytes_on_device"] == 0
 
 
 @pytest.mark.parametrize("name", ["KERNELS", "CUDA_GRAPHS", "GRAPH_UPLOAD"])
 def test_a_switch_with_a_bad_value_is_named(monkeypatch, name):
     monkeypatch.setenv(f"FLEXSPEC_{name}", "maybe")
     with pytest.raises(OptionError, match=f"FLEXSPEC_{name} is 'maybe': set it to"):
-        Switches.read(None)
+        kernels_for(Job([])), uses_graphs(), uploads_graphs(Job([]))
 
 
 def test_switches_as_people_type_them(monkeypatch):
     for name, value in dict(KERNELS="Upstream\r", CUDA_GRAPHS="", GRAPH_UPLOAD="True").items():
         monkeypatch.setenv(f"FLEXSPEC_{name}", value)
-    assert Switches.read(None) == Switches("upstream", graphs=True, graph_upload=True)
-    assert not Switches.read(False).graph_upload
+    assert (kernels_for(Job([])), uses_graphs(), uploads_graphs(Job([]))) == (
+        "upstream",
+        True,
+        True,
+    )
+    assert not uploads_graphs(Job([], graph_upload=False))

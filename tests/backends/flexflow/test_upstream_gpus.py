@@ -7,9 +7,7 @@ import sys
 import pytest
 
 from flexspec import BackendError
-from flexspec.backends.flexflow.families import shape_of
 from flexspec.backends.flexflow.split import Split
-from flexspec.backends.flexflow.upstream_layout import UpstreamLayout
 from flexspec.system import mapped
 from flexspec.system.memory import MIB
 from tests.backends.test_contract import assert_close, logits_of
@@ -21,7 +19,7 @@ from tests.support.shapes import LLAMA_7B, LLAMA_68M, OPT_13B
 from tests.test_llm import PROMPT
 
 from .test_gpus import NOISE, assert_same_tokens
-from .test_memory import run_a_full_pass
+from .test_memory import assert_planned_is_taken
 from .test_patches import UPSTREAM
 
 
@@ -100,17 +98,14 @@ def test_half_precision_with_offload_on_every_card(engine_on, splittable):
 )
 def test_the_plan_is_enough_for_every_card(engine_on, tmp_path, configs, split):
     process = engine_on(split.cards, UPSTREAM, compute=False).process
-    degrees = dict(tensor_parallel=split.tensor, pipeline_parallel=split.pipeline)
-    run_a_full_pass(process, tmp_path, configs, max_length=512, slots=3, **degrees)
-    layout = UpstreamLayout(tuple(map(shape_of, configs)), "float32", 512, slots=3, split=split)
-    taken = [card["bytes_on_device"] // MIB for card in process.call(counters.by_card)]
-    assert taken == layout.pools_mib
+    options = dict(dtype="float32", kernels="upstream", length=512, slack_mib=0)
+    assert_planned_is_taken(process, tmp_path, configs, split.tensor, split.pipeline, **options)
 
 
 @pytest.mark.emulated
 def test_what_does_not_work_is_an_error_and_no_abort(engine_on, splittable):
     engine = engine_on(2, UPSTREAM, failing="ncclCommInitAll")
-    with pytest.raises(BackendError, match=r"=2 to divide its intermediate size, 131\. Unset"):
+    with pytest.raises(BackendError, match=r"=2 to divide its intermediate size, 131\. Use"):
         engine.llm(splittable(intermediate_size=131), tensor_parallel=2)
     with pytest.raises(BackendError, match=r"NCCL: .* NCCL_P2P_DISABLE=1"):
         engine.llm(splittable(), tensor_parallel=2)
