@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from flexspec import LLM
 from flexspec.options import DEFAULT_TREE
@@ -25,14 +26,14 @@ import dataclasses, importlib.util, json, sys, flexspec
 assert importlib.util.find_spec("torch") is None
 prompt, options, modes = json.loads(sys.argv[1])
 results = [flexspec.generate(prompt, mode=mode, **options) for mode in modes]
-print(json.dumps([flexspec.__file__, *map(dataclasses.asdict, results)]))
+print(json.dumps([flexspec.__file__, flexspec.llm._kept[1].dtype, *map(dataclasses.asdict, results)]))
 """
 
 
 @pytest.fixture
 def on_engine(installed, engine_environment, tmp_path):
-    def generate(modes, dtype):
-        options = dict(model=TARGET, draft=DRAFT, dtype=dtype, max_new_tokens=COUNT, max_length=128)
+    def generate(modes, dtype=None, target=TARGET):
+        options = dict(model=str(target), draft=DRAFT, dtype=dtype, max_new_tokens=COUNT)
         done = succeed(
             installed.python,
             "-c",
@@ -41,9 +42,10 @@ def on_engine(installed, engine_environment, tmp_path):
             cwd=tmp_path,
             env=engine_environment,
         )
-        origin, *results = json.loads(done.stdout)
+        origin, chosen, *results = json.loads(done.stdout)
         assert not origin.startswith(str(CHECKOUT / "flexspec"))
-        assert len(re.findall(rf"Loading {TARGET}:.*\| 0/", done.stderr)) == 1
+        assert (chosen, results[0]["kernels"]) == (dtype or "bfloat16", "tuned")
+        assert len(re.findall(rf"Loading {target}:.*\| 0/", done.stderr)) == 1
         return results
 
     return generate
@@ -66,6 +68,31 @@ def test_smollm2_on_the_engine(on_engine):
 def test_smollm2_in_float16_differs_only_at_near_ties(on_engine):
     [result] = on_engine(["tree"], "float16")
     assert reference.shortfalls(TARGET, result["prompt_token_ids"], result["token_ids"]).max() < 0.1
+    assert result["stats"]["tau"] > 2
+
+
+def save_as_qwen2(folder):
+    """The same function, since its biases are zero."""
+    llama = AutoModelForCausalLM.from_pretrained(TARGET)
+    settings = {**llama.config.to_dict(), "architectures": None}
+    del settings["model_type"]
+    with torch.device("meta"):
+        qwen2 = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **settings))
+    biases = {name: each for name, each in qwen2.state_dict().items() if name.endswith("bias")}
+    zeros = {name: torch.zeros_like(each, device="cpu") for name, each in biases.items()}
+    qwen2.load_state_dict(llama.state_dict() | zeros, assign=True)
+    qwen2.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(TARGET).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_smollm2_runs_in_bfloat16_and_differs_only_at_near_ties(on_engine, tmp_path, family):
+    target = TARGET if family == "llama" else save_as_qwen2(tmp_path / "qwen2")
+    [result] = on_engine(["tree"], target=target)
+    prompt, output = result["prompt_token_ids"], result["token_ids"]
+    # Its best logits lie between 16 and 32, where bfloat16 has steps of 0.125.
+    assert reference.shortfalls(target, prompt, output).max() < 0.25
     assert result["stats"]["tau"] > 2
 
 

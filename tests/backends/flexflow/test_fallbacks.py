@@ -39,7 +39,7 @@ def test_a_long_context_that_the_cache_cannot_reach_still_runs_short_texts(outco
     model = tiny(max_position_embeddings=500_000)
     found, log = outcomes("run(max_length=500_000, max_gpu_memory=100)", model)
     assert found == [["flexflow", reference.greedy(model, PROMPT, COUNT)]]
-    assert re.search(r"max_length is 500000, but the KV cache has room for 2\d{4} tokens", log)
+    assert re.search(r"max_length is 500000, but the KV cache has room for 5\d{4} tokens", log)
 
 
 def test_after_a_cuda_error_the_next_load_runs_in_a_child(outcomes, tiny):

@@ -229,6 +229,14 @@ def test_whole_models_load_and_pin_only_what_is_offloaded(
     assert pinned <= process.call(child.emulated_mib, "Pinned") < pinned + 200
 
 
+def fill_slots(model, length):
+    with counters.paused():
+        for slot in range(3):
+            model.extend([Extension(slot, [0] * (length - 1), rows=[])])
+            model.keep(slot, range(length - 1))
+            model.extend([Extension(slot, [0] * 512, [-1] * 512, rows=[])])
+
+
 def assert_planned_is_taken(
     process, tmp_path, configs, tensor=1, pipeline=1, length=256, slack_mib=1, **options
 ):
@@ -239,9 +247,7 @@ def assert_planned_is_taken(
     )
     degrees = dict(tensor_parallel=tensor, pipeline_parallel=pipeline)
     for model in load_zeros(process, tmp_path, configs, **degrees, **sizes):
-        for slot in range(3):
-            model.extend_chain(slot, [0] * (length - 1))
-            model.extend([Extension(slot, [0] * 512, [-1] * 512, rows=[])])
+        process.call(fill_slots, model, length)
     for pool_mib, card in zip(layout.pools_mib, process.call(counters.by_card), strict=True):
         assert 0 <= pool_mib - card["bytes_on_device"] / MIB <= slack_mib
 
@@ -265,5 +271,5 @@ def test_the_plan_is_enough(engine_on, kernels, tmp_path, config, dtype):
 @pytest.mark.emulated
 def test_the_plan_is_enough_in_fp8(engine_on, tmp_path):
     configs = [in_fp8(QWEN3_8B) | dict(num_hidden_layers=2), QWEN3_06B]
-    process = engine_on(2, compute=False).process
+    process = engine_on(2).process
     assert_planned_is_taken(process, tmp_path, configs, tensor=2, dtype="bfloat16")

@@ -1,6 +1,5 @@
 """Shares of a model, and the memory plan of several cards."""
 
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,5 +96,5 @@ def test_shares_of_a_vocabulary_are_aligned_for_cublas():
     ids=["llama", "opt"],
 )
 def test_the_plan_is_enough_for_each_card(engine_on, tmp_path, config, tensor, pipeline):
-    engine = engine_on(tensor * pipeline, compute=False)
+    engine = engine_on(tensor * pipeline)
     assert_planned_is_taken(engine.process, tmp_path, [config, LLAMA_68M], tensor, pipeline)
