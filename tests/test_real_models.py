@@ -26,7 +26,8 @@ import dataclasses, importlib.util, json, sys, flexspec
 assert importlib.util.find_spec("torch") is None
 prompt, options, modes = json.loads(sys.argv[1])
 results = [flexspec.generate(prompt, mode=mode, **options) for mode in modes]
-print(json.dumps([flexspec.__file__, flexspec.llm._kept[1].dtype, *map(dataclasses.asdict, results)]))
+dtype = flexspec.llm._kept[1].dtype
+print(json.dumps([flexspec.__file__, dtype, *map(dataclasses.asdict, results)]))
 """
 
 

@@ -27,7 +27,7 @@ class Weights:
         if model.tied_head and HEAD in tensors:
             if names[EMBEDDING] not in tensors:
                 names[EMBEDDING] = HEAD
-            elif not np.array_equal(*(self._bytes(names[each]) for each in (EMBEDDING, HEAD))):
+            elif not np.array_equal(self._bytes(names[EMBEDDING]), self._bytes(HEAD)):
                 model = replace(model, tied_head=False)
         self.description = model
         self._check()
