@@ -3,24 +3,29 @@
 import atexit
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import count
 from weakref import WeakValueDictionary
 
 from tqdm.auto import tqdm
 
-from ...errors import BackendError, warn_once
+from ...errors import BackendError, OutOfMemoryError, warn_once
 from ...system import gpus
 from ...system.loader import load_engine, load_nccl
 from ...system.memory import announce_offload
 from ..job import Job, Loaded, Process
+from ..ranks import launch
 from .layout import Layout
 from .memory import USUAL_LENGTH, fits_whole, plan
 from .model import EngineModel, failure_of
 from .split import Split
-from .support import has_bfloat16
+from .support import has_bfloat16, obstacles
 from .switches import kernels_for, uploads_graphs, uses_graphs
 from .weights import Weights
+
+_WHY = {"float32": "float16 is faster, but may overflow", "float16": "float32 does not fit"}
 
 
 @dataclass
@@ -73,7 +78,7 @@ def load(job: Job) -> Loaded:
         load_nccl()  # before the weights, which may have to be downloaded
     weights = [Weights(checkpoint) for checkpoint in job.checkpoints]
     if kernels_for(job) != "upstream":
-        return _load(job, weights, _plan(job, weights))
+        return _load(job, weights, _plan_on_enough_cards(job, weights))
     _legion = _legion or _Legion(_key_of(job), _plan(job, weights))
     _legion.loaded = _legion.loaded or _load(job, weights, _legion.layout)
     return _legion.loaded
@@ -83,21 +88,40 @@ def _key_of(job: Job) -> object:
     return [each.identity for each in job.checkpoints], replace(job, checkpoints=[], kernels=None)
 
 
+def _plan_on_enough_cards(job: Job, weights: list[Weights]) -> Layout:
+    """A target that one card cannot hold goes to a pipeline, if the job has not placed it."""
+    try:
+        return _plan(job, weights)
+    except OutOfMemoryError:
+        # Under torchrun the other cards are other ranks'.
+        if job.device != "auto" or job.offload or len(job.gpu_indices) > 1 or launch():
+            raise
+        for stages in count(2):
+            spread = replace(job, pipeline_parallel=stages)
+            if any(obstacles(spread)):
+                raise
+            with suppress(OutOfMemoryError):
+                layout = _plan(spread, weights)
+                break
+    warn_once(
+        f"{weights[0].name} does not fit on one card: its layers go to cuda:0 to cuda:{stages - 1}. "
+        "tensor_parallel would be faster."
+    )
+    return layout
+
+
 def _plan(job: Job, weights: list[Weights]) -> Layout:
     free = [gpus.free_bytes(index) for index in job.gpu_indices]
-    layout = _least(job, weights, for_bfloat16="bfloat16")
-    in_bfloat16 = [
-        w.name for w, m in zip(weights, layout.models, strict=True) if m.dtype == "bfloat16"
-    ]
-    if in_bfloat16 and not has_bfloat16(job):
+    for_bfloat16 = "bfloat16"
+    if not has_bfloat16(job):
         # float32 holds all that bfloat16 does. float16 ends at 65,504, and an overflow is an error.
-        dtype = "float32" if fits_whole(_least(job, weights, "float32"), job, *free) else "float16"
-        layout = _least(job, weights, dtype)
-        why = (
-            "float16 is faster, but may overflow" if dtype == "float32" else "float32 does not fit"
-        )
-        warn_once(f"this GPU has no bfloat16, so {in_bfloat16[0]} runs in {dtype}: {why}")
-    layout = plan(layout, job, *free)
+        has_room = fits_whole(_least(job, weights, "float32"), job, *free)
+        for_bfloat16 = "float32" if has_room else "float16"
+    layout = plan(_least(job, weights, for_bfloat16), job, *free)
+    names = [each.name for each in weights if each.stored_dtype == "bfloat16"]
+    if names and job.dtype == "auto" and for_bfloat16 in _WHY and not layout.is_fixed:
+        why = _WHY[for_bfloat16]
+        warn_once(f"this GPU has no bfloat16, so {names[0]} runs in {for_bfloat16}: {why}")
     if layout.offloaded_bytes:
         layers = layout.models[0].layers
         announce_offload(weights[0].name, layout.offloaded_layers, layers, layout.offloaded_bytes)
@@ -148,6 +172,7 @@ def _load(job: Job, weights: list[Weights], layout: Layout) -> Loaded:
         raise
     for index, model in enumerate(() if layout.is_fixed else models):
         _lenders[_weights_key(job, layout, weights, index)] = model
+    cards = range(layout.gpu, layout.gpu + layout.split.cards)
     return Loaded(
         list(models),
         layout.max_length,
@@ -157,7 +182,7 @@ def _load(job: Job, weights: list[Weights], layout: Layout) -> Loaded:
         process=EngineProcess([] if layout.is_fixed else models),
         dtype=layout.models[0].dtype,
         device=f"cuda:{layout.gpu}",
-        cards=tuple(job.gpu_indices) if layout.split.cards > 1 else (),
+        cards=tuple(cards) if len(cards) > 1 else (),
         kernels=layout.kernels,
         cache_tokens=None if layout.is_fixed else layout.cache_tokens,
     )

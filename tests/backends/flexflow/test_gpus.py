@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from flexspec import LLM
+from flexspec import LLM, OutOfMemoryError
 from flexspec.backends.seam import Extension
 from flexspec.system import mapped
 from tests.backends.test_contract import assert_close
@@ -187,6 +187,19 @@ def test_llms_with_other_splits_live_side_by_side_and_free_every_card(engine_on,
         llm.close()
     assert_nothing_is_held(engine)
     assert engine.process.call(thread_count) <= before + 1  # the progress bar's
+
+
+@pytest.mark.emulated
+def test_a_target_that_one_card_cannot_hold_takes_as_many_as_it_needs(engine_on, splittable):
+    target = splittable(intermediate_size=10240, initializer_range=0.03)  # 15 MiB a layer
+    engine, ceiling = engine_on(3), dict(max_gpu_memory=90, max_length=16)
+    for options in (dict(device="cuda", **ceiling), dict(max_gpu_memory=50)):
+        with pytest.raises(OutOfMemoryError, match=r"memory: \d+ MiB needed.* use more GPUs"):
+            engine.llm(target, **options)
+    tokens = engine.llm(target, **ceiling).generate(PROMPT[:2], max_new_tokens=2).token_ids
+    assert tokens == reference.greedy(target, PROMPT[:2], 2)
+    used = engine.process.call(counters.by_card)
+    assert [bool(card["kernels_run"]) for card in used] == [True, True, False]
 
 
 @pytest.mark.emulated
