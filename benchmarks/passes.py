@@ -20,7 +20,7 @@ from . import trials
 from .trials import PAIRS, PATHS, Config, Demand, Pair, in_child, median_ms, print_table
 
 _MEMORY_KHZ, _MEMORY_BUS_BITS = 36, 37
-# In standard deviations of the logits. Float16 may round such a tie either way.
+# In standard deviations of the logits. 16 bits may round such a tie either way.
 _NEAR_TIE = 0.15
 
 
@@ -46,16 +46,27 @@ class Times(NamedTuple):
     first_token: float
 
 
-def make_model(config: Config, folder: Path, device: str) -> Any:
+def make_model(config: Config, folder: Path, device: str, dtype: str = "float16") -> Any:
+    """For a checkpoint in FP8, the network has its weights dequantised."""
     import torch  # not in the engine's trials
     import transformers
 
+    from tests.support import fp8
+
     settings = config | {"max_position_embeddings": 4096, "eos_token_id": None}
+    quantization = settings.pop("quantization_config", None)
     with torch.device(device):
         network = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings), dtype=torch.float16
+            transformers.AutoConfig.for_model(**settings), dtype=dtype
         )
-    network.save_pretrained(folder)
+    weights = network.state_dict()
+    if quantization:
+        fp8.quantize(weights)
+        network.config.quantization_config = quantization
+    network.save_pretrained(folder, state_dict=dict(weights))
+    if quantization:
+        fp8.dequantize(weights)
+        network.load_state_dict(weights)
     return network.eval()
 
 
@@ -68,13 +79,13 @@ def warm_ms(work: Callable[[], object], repeats: int) -> float:
     return median_ms(times[1:])
 
 
-def save_and_time_peer(pair: Pair, folder: Path, repeats: int) -> Peer:
+def save_and_time_peer(pair: Pair, folder: Path, repeats: int, demands: list[Demand]) -> Peer:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    make_model(pair.drafter, folder / "draft", device)
-    network = make_model(pair.target, folder / "target", device)
+    make_model(pair.drafter, folder / "draft", device, pair.dtype)
+    network = make_model(pair.target, folder / "target", device, pair.dtype)
 
     def generating_ms(demand: Demand, count: int) -> float:
         ids = torch.tensor(demand.prompts(), device=device)
@@ -86,15 +97,16 @@ def save_and_time_peer(pair: Pair, folder: Path, repeats: int) -> Peer:
         ms = (generating_ms(demand, 1 + pair.steps) - generating_ms(demand, 1)) / pair.steps
         return Step(ms, torch.cuda.memory_reserved() >> 20 if device == "cuda" else "")
 
-    steps = {demand: time_step(demand) for demand in trials.demands(pair.short.context)}
+    steps = {demand: time_step(demand) for demand in demands}
     with torch.no_grad():
-        logits = network(torch.tensor(pair.long_prompt.prompts(), device=device)).logits[0, -1]
+        ids = torch.tensor(pair.long_prompt.prompts(), device=device)
+        logits = network(ids).logits[0, -1].float()
     best = (logits >= logits.max() - _NEAR_TIE * logits.std()).nonzero().flatten().tolist()
     return Peer(f"transformers on {device}", generating_ms(pair.long_prompt, 1), best, steps)
 
 
 def time_path(backend: str, pair: Pair, folder: Path, repeats: int, peer: Peer) -> Times:
-    llm = trials.load(folder / "target", folder / "draft", backend, max_batch=1)
+    llm = trials.load(folder / "target", folder / "draft", backend, pair.dtype, max_batch=1)
     # A pass of a new size runs directly. The next one captures its graph, and launches it.
     _, capturing, *plain = trials.steps_of(llm, pair.short, "incr", 3 + repeats * pair.steps)
     tree = trials.steps_of(llm, pair.short, "tree", 32 + repeats * pair.steps)[2:]
@@ -109,12 +121,25 @@ def time_path(backend: str, pair: Pair, folder: Path, repeats: int, peer: Peer) 
     )
 
 
-def time_growth(target: Path, demand: Demand, steps: int) -> Step:
-    """With a load of just this size."""
+def time_growth(pair: Pair, folder: Path, demand: Demand) -> Step:
+    """With a load of just this size. Memory is read last, because the cache grows with the text."""
     free = gpus.free_bytes(0)
-    length = demand.context + demand.tokens_for(steps)
-    llm = trials.load(target, max_batch=demand.batch, max_length=length)
-    return Step(trials.plain_step_ms(llm, demand, steps), (free - gpus.free_bytes(0)) >> 20)
+    length = demand.context + demand.tokens_for(pair.steps)
+    llm = trials.load(
+        folder / "target", dtype=pair.dtype, max_batch=demand.batch, max_length=length
+    )
+    return Step(trials.plain_step_ms(llm, demand, pair.steps), (free - gpus.free_bytes(0)) >> 20)
+
+
+def backends_for(pair: Pair) -> dict[str, str]:
+    """The rows of the batch-1 table."""
+    backends = {**dict.fromkeys(PATHS, "flexflow"), "torch backend": "torch"}
+    if pair.target["model_type"] != "llama":
+        del backends["upstream"]
+    # On a card, transformers fetches its FP8 kernels from the hub, and they round activations too.
+    if "quantization_config" in pair.target:
+        del backends["torch backend"]
+    return backends
 
 
 def memory_bytes_per_second() -> int:
@@ -129,17 +154,16 @@ def memory_bytes_per_second() -> int:
 class Rows:
     """A trial that fails costs only its own row, because a card is rented by the minute."""
 
-    def __init__(self, pair: Pair, folder: Path, repeats: int) -> None:
+    def __init__(self, pair: Pair, folder: Path, repeats: int, demands: list[Demand]) -> None:
         self._pair, self._folder, self._repeats = pair, folder, repeats
-        self._peer = in_child({}, save_and_time_peer, pair, folder, repeats)
+        self._peer = in_child({}, save_and_time_peer, pair, folder, repeats, demands)
         self.failures = 0
 
     def of_paths(self, floor_ms: float) -> Iterator[list[object]]:
         peer = self._peer
         peer_ms = peer.steps[self._pair.short].ms
         yield [peer.name, "", peer_ms, peer_ms / floor_ms, 1.0, "", "", peer.first_token_ms, 1.0]
-        backends = {**dict.fromkeys(PATHS, "flexflow"), "torch backend": "torch"}
-        for path, backend in backends.items():
+        for path, backend in backends_for(self._pair).items():
             trial = time_path, backend, self._pair, self._folder, self._repeats, peer
             try:
                 capturing, step, tree, first = in_child(PATHS.get(path, {}), *trial)
@@ -151,9 +175,8 @@ class Rows:
 
     def of_growth(self) -> Iterator[list[object]]:
         for demand, theirs in self._peer.steps.items():
-            trial = time_growth, self._folder / "target", demand, self._pair.steps
             try:
-                ours = in_child(PATHS["tuned"], *trial)
+                ours = in_child(PATHS["tuned"], time_growth, self._pair, self._folder, demand)
             except Exception as error:
                 yield [*demand, self._explain(error)]
                 continue
@@ -168,24 +191,28 @@ class Rows:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=PAIRS, default="7b")
+    parser.add_argument("--shape", choices=PAIRS, default="qwen3-8b")
+    parser.add_argument("--growth", action="store_true", help="in place of the batch-1 table")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     pair, card = PAIRS[options.shape], gpus.query_cuda().gpus[0]
     weights, bandwidth = trials.weight_bytes(pair.target), memory_bytes_per_second()
     floor = 1000 * weights / bandwidth
-    print(f"\n{card.name} (sm_{card.arch}), shape {options.shape}, float16")
+    print(f"\n{card.name} (sm_{card.arch}), shape {options.shape}, {pair.dtype}")
     print(f"The floor: {weights / 1e9:.3g} GB at {bandwidth / 1e9:,.0f} GB/s is {floor:.3g} ms")
 
+    demands = trials.demands(pair.short.context) if options.growth else [pair.short]
     with tempfile.TemporaryDirectory() as folder:
-        rows = Rows(pair, Path(folder), options.repeats)
-        columns = ["Path", "Capturing step", "Plain step", "Times the floor", "Speed-up"]
-        columns += ["Tree step", "In plain steps"]
-        columns += [f"First token after {pair.long_prompt.context:,}", "Speed-up"]
-        title = f"Batch 1, steps after {pair.short.context} tokens, in ms"
-        print_table(title, columns, rows.of_paths(floor))
-        columns = ["Context", "Batch", "ms a token", "transformers'", "MiB", "transformers'"]
-        print_table("Plain decoding on the tuned path", columns, rows.of_growth())
+        rows = Rows(pair, Path(folder), options.repeats, demands)
+        if options.growth:
+            columns = ["Context", "Batch", "ms a token", "transformers'", "MiB", "transformers'"]
+            print_table("Plain decoding on the tuned path", columns, rows.of_growth())
+        else:
+            columns = ["Path", "Capturing step", "Plain step", "Times the floor", "Speed-up"]
+            columns += ["Tree step", "In plain steps"]
+            columns += [f"First token after {pair.long_prompt.context:,}", "Speed-up"]
+            title = f"Batch 1, steps after {pair.short.context} tokens, in ms"
+            print_table(title, columns, rows.of_paths(floor))
     if rows.failures:
         sys.exit(f"{rows.failures} of the trials failed")
 

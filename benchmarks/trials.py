@@ -1,4 +1,4 @@
-"""What the engine's benchmarks share. Each trial has a process, because the engine starts once."""
+"""What the engine's benchmarks share. Each trial has a process, with its own variables."""
 
 import math
 import multiprocessing

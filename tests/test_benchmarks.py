@@ -5,12 +5,14 @@ import re
 import sys
 
 import pytest
+import torch
 from safetensors import safe_open
 
-from benchmarks import traffic, trials
+from benchmarks import passes, traffic, trials
 from benchmarks.traffic import Case
 from benchmarks.trials import PAIRS, Demand
 
+from .support import reference
 from .support.models import save_zeros
 from .support.process import CHECKOUT, succeed
 
@@ -39,6 +41,15 @@ def test_a_tied_head_is_not_stored(tmp_path):
     tensors = stored_tensors(save_zeros(tmp_path, **PAIRS["qwen3-8b"].drafter))
     assert round(sum(math.prod(sizes) for _, sizes in tensors.values()) / 1e9, 2) == 0.6
     assert "lm_head.weight" not in tensors
+
+
+@pytest.mark.parametrize("shape", ["tiny-qwen3", "tiny-qwen3-fp8"])
+def test_the_peer_has_the_weights_that_transformers_reads_from_the_checkpoint(tmp_path, shape):
+    pair, timed, zeros = PAIRS[shape], tmp_path / "timed", tmp_path / "zeros"
+    peer = passes.make_model(pair.target, timed, "cpu", pair.dtype)
+    assert stored_tensors(timed) == stored_tensors(save_zeros(zeros, **pair.target))
+    read = reference.network(timed, pair.dtype)
+    torch.testing.assert_close(peer.state_dict(), read.state_dict(), rtol=0, atol=0)
 
 
 def stored_tensors(folder):
