@@ -129,13 +129,16 @@ class LLM:
         return self._leased(_start(models, given, several, "conversation", settings)), several
 
     def _leased(self, pieces: Stream) -> Stream:
-        def holding(lease: _Lease | None) -> Stream:
+        def holding(lease: _Lease | None) -> Generator[Any, None, None]:
             try:
+                yield
                 yield from pieces
             finally:
                 del lease  # a traceback keeps this frame
 
-        return holding(self._lease)
+        stream = holding(self._lease)
+        next(stream)  # in Python 3.12, closing a generator that never started frees nothing
+        return stream
 
     def _open_models(self) -> Models:
         models = self._models

@@ -59,14 +59,17 @@ class _Lockstep(Alone):
             started.append(start())
             return next(_numbers)
 
-        return self._items(self.call({"streaming": True, **arguments}, begin), started, self._held)
+        items = self._items(self.call({"streaming": True, **arguments}, begin), started, self._held)
+        next(items)  # in Python 3.12, closing a generator that never started frees nothing
+        return items
 
     def _items(
         self, number: int, started: list[Generator[Value, None, None]], held: list[object]
-    ) -> Generator[Value, None, None]:
+    ) -> Generator[Any, None, None]:
         """All ranks ask for each item, so none starts a pass alone, and closing needs no word."""
         call = {"the call": "next", "the stream": str(number)}
         with closing(started[0] if started else (_ for _ in ())) as items:
+            yield
             while (item := self._team.together(call, lambda: next(items, None))) is not None:
                 yield item
 
