@@ -253,6 +253,8 @@ def test_the_terminals_ctrl_c_spares_the_child_and_exit_reaps_it(script):
 
 def test_a_fork_neither_uses_nor_kills_nor_keeps_the_child_of_a_killed_parent(script):
     body = script("""
+        import warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Python 3.12's
         llm = load()
         [child] = stand_in.children()
         if not os.fork():
