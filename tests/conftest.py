@@ -9,6 +9,7 @@ from flexspec.system.build_record import read_build_record
 
 from .device.install import Card, environment
 from .gpu import cards as real_cards
+from .gpu.packages import first_shortfall
 from .support import child
 from .support.chat import save_chatty
 from .support.dflash import save_trained_pair
@@ -42,6 +43,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("engine")
     if config.getoption("gpu"):
         real_cards.deselect_those_that_need_more(config, items)
+        for item in items:
+            needed = (each for marker in item.iter_markers("needs") for each in marker.args)
+            if reason := first_shortfall(needed):
+                item.add_marker(pytest.mark.skip(reason))
 
 
 def pytest_terminal_summary(terminalreporter, config):

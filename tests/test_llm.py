@@ -35,6 +35,7 @@ def assert_speculates(llm, target, draft, prompt, count, options, widths):
     return result
 
 
+@pytest.mark.tokens
 def test_every_mode_with_a_partly_wrong_drafter(backend, tiny):
     target, draft = tiny(), tiny(noise=0.08)
     llm = backend.llm(target, draft=draft)
@@ -92,6 +93,7 @@ def test_lengths_at_their_limits(backend, tiny):
         llm.generate(random_tokens(64))
 
 
+@pytest.mark.tokens
 def test_float16_differs_only_at_near_ties(backend, tiny):
     llm = backend.llm(tiny(), draft=tiny(noise=0.08), dtype="float16")
     for mode in ("incr", "sequence", "tree"):

@@ -195,6 +195,7 @@ def test_rounds_overshoot_no_further_than_a_tree_holds(backend, tmp_path):
     assert result.stats.tokens_per_step == [MAX_TREE_NODES, 599 - MAX_TREE_NODES]
 
 
+@pytest.mark.needs("transformers>=5.27")
 def test_a_drafter_whose_state_cannot_be_rolled_back_reads_the_prompt_at_most_twice(tmp_path):
     target, large = (save_tiny(tmp_path / str(noise), "lfm2", noise=noise) for noise in (0, 0.03))
     draft, budgets = [large, save_tiny(tmp_path / "small", "llama")], [[3, 1], [0, 2]]

@@ -244,6 +244,7 @@ def test_half_precision(dflash_pair, dtype):
     assert llm.generate(PROMPT, temperature=0.5, seed=1).mode == "sequence"
 
 
+@pytest.mark.needs("accelerate", "bitsandbytes")
 def test_a_quantised_target(dflash_pair, tmp_path):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     transformers.AutoModelForCausalLM.from_pretrained(

@@ -37,6 +37,7 @@ def llms(backend, tiny):
     return {name: backend.llm(tiny(), draft=each, max_batch=3) for name, each in drafters.items()}
 
 
+@pytest.mark.tokens
 def test_every_drafter_in_every_mode_alone_and_in_a_batch(llms, plain):
     taus = {}
     for name, llm in llms.items():

@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 
 from wheels import source
 from wheels.errors import BuildError
 
-from . import packages
+from . import packages, sanitizer
 
 INPUTS = source.CHECKOUT / ".gpu-inputs"
 SITE = source.CHECKOUT / "build" / f"gpu-{sys.implementation.cache_tag}"
@@ -22,19 +24,26 @@ TESTS = [
     *(f"tests/decoding/test_{name}.py" for name in ("cascade", "dflash", "drafters", "greedy")),
     "tests/decoding/test_scheduler.py",
 ]
+# Those of benchmarks/trials.py, which cannot be imported before the build.
+SHAPES = ["qwen3-8b", "qwen3-8b-fp8", "7b"]
+SMALL_SHAPES = ["135m", "tiny-qwen3", "tiny-qwen3-fp8", "tiny"]
+WORKLOAD = "import sys; from flexspec.doctor.exercise import run_once; run_once(sys.argv[1])"
 
 
 class StageError(Exception):
     pass
 
 
-def python(*arguments, **variables):
+def environment():
     search_path = filter(
         None, [str(SITE / "tools"), str(SITE / "package"), os.getenv("PYTHONPATH")]
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONUNBUFFERED": "1"}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONUNBUFFERED": "1"}
+
+
+def python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
-    if subprocess.run(command, cwd=source.CHECKOUT, env=environment | variables).returncode:
+    if subprocess.run(command, cwd=source.CHECKOUT, env=environment() | variables).returncode:
         raise StageError
 
 
@@ -71,26 +80,51 @@ def doctor(_options):
     python("-m", "flexspec", "doctor", "--run")
 
 
-def test(options):
-    left_out = packages.untestable()
-    for path, reason in left_out.items():
-        print(f"{path} is left out: {reason}", flush=True)
-    selected = [path for path in TESTS if path not in left_out]
-    for path in (*left_out, "tests/backends/torch/test_cpu.py"):
-        selected.append(f"--deselect={path}" if "::" in path else f"--ignore={path}")
+def test(marker, options):
+    selected = [*TESTS, "--ignore=tests/backends/torch/test_cpu.py"]
+    if reason := packages.first_shortfall(packages.FOR_BENCH):
+        print(f"tests/bench is left out: {reason}", flush=True)
+        selected.remove("tests/bench")
     # The other tests of flexspec bench expect a torch that runs on the CPU.
     names = "(engine or not bench)" + (f" and ({options.only})" if options.only else "")
-    kinds = ["-m", "not emulated and not network", "-k", names]
+    kinds = ["-m", f"{marker} and not emulated and not network", "-k", names]
     # Most of a test's time goes to starting CUDA in a process of its own.
     workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
-    python("-m", "pytest", "--gpu", "-q", *selected, *kinds, *workers, OMP_NUM_THREADS="1")
+    python("-m", "pytest", "--gpu", "-q", "-rsfE", *selected, *kinds, *workers, OMP_NUM_THREADS="1")
 
 
-def timings(options):
-    python("-m", "benchmarks.passes", "--shape", options.shape)
+def sanitize(_options):
+    clean = []
+    for tool in sanitizer.TOOLS:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", WORKLOAD, folder]
+            clean.append(sanitizer.is_clean(tool, command, cwd=source.CHECKOUT, env=environment()))
+    if not all(clean):
+        raise StageError
 
 
-STAGES = {"prepare": prepare, "build": build, "doctor": doctor, "test": test, "time": timings}
+def tables(flags, options):
+    failure = None
+    for shape in options.shapes:
+        try:
+            python("-m", "benchmarks.passes", "--shape", shape, *flags)
+        except StageError as error:  # the next may be small enough for this card
+            failure = error
+    if failure:
+        raise failure
+
+
+# By value, so that a run that is cut short has shown most.
+STAGES = {
+    "prepare": prepare,
+    "build": build,
+    "tokens": partial(test, "tokens"),
+    "time": partial(tables, []),
+    "doctor": doctor,
+    "test": partial(test, "not tokens"),
+    "sanitize": sanitize,
+    "growth": partial(tables, ["--growth"]),
+}
 
 
 def succeeds(name, options):
@@ -99,8 +133,11 @@ def succeeds(name, options):
         STAGES[name](options)
     except StageError:
         outcome = "FAILED"
+    except sanitizer.UnavailableError as error:
+        print(error)
+        outcome = "skipped"
     print(f"== {name}: {outcome} in {time.monotonic() - started:.0f} s", flush=True)
-    return outcome == "done"
+    return outcome != "FAILED"
 
 
 def main():
@@ -108,7 +145,11 @@ def main():
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; all but the first")
     parser.add_argument("--only", default="", help="run the tests that match, as pytest's -k")
     parser.add_argument(
-        "--shape", choices=["7b", "135m", "tiny"], default="7b", help="of the timed model"
+        "--shapes",
+        nargs="+",
+        choices=SHAPES + SMALL_SHAPES,
+        default=SHAPES,
+        help="the timed models",
     )
     options = parser.parse_args()
     stages = set(options.stages or list(STAGES)[1:])

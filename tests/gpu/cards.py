@@ -24,6 +24,11 @@ def environment(count):
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(names()[:count])}
 
 
+def serve_torch(config):
+    """In a rehearsal they do not, because only the engine runs on the emulated device."""
+    return config.getoption("gpu") and "EMULATED_GPUS" not in os.environ
+
+
 def needed_by(item):
     return max((marker.args[0] for marker in item.iter_markers("gpus")), default=1)
 

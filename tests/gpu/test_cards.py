@@ -32,3 +32,26 @@ def test_tests_get_the_visible_cards_or_are_deselected(cards, tmp_path):
     done = succeed(sys.executable, "-m", "pytest", *options, tmp_path, cwd=CHECKOUT, env=machine)
     assert "2 passed, 1 deselected" in done.stdout
     assert "real cards: 3" in done.stdout
+
+
+NEEDING = """
+import pytest
+
+@pytest.mark.parametrize("_", [
+    pytest.param(0, marks=pytest.mark.needs(*requirements))
+    for requirements in (["pytest", "pytest>=7.10"], ["pytest>=100.0"], ["pytest", "no-such-thing"])
+])
+def test_it(_):
+    pass
+"""
+
+
+@pytest.mark.emulated
+def test_only_the_gpu_check_skips_what_lacks_a_package(cards, tmp_path):
+    (tmp_path / "test_some.py").write_text(NEEDING)
+    command = sys.executable, "-m", "pytest", "-p", "tests.conftest", "-c", "pyproject.toml", "-rs"
+    assert "3 passed" in succeed(*command, tmp_path, cwd=CHECKOUT).stdout
+    output = succeed(*command, "--gpu", tmp_path, cwd=CHECKOUT, env=cards(1)).stdout
+    assert "1 passed, 2 skipped" in output
+    assert f"pytest {pytest.__version__} is older than 100.0" in output
+    assert "no-such-thing is missing" in output

@@ -12,6 +12,8 @@ from tests.support import chat, reference
 
 from . import jobs
 
+pytestmark = pytest.mark.needs("transformers>=5.27")
+
 COUNT = 12
 
 

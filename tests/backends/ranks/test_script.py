@@ -20,6 +20,8 @@ from tests.support.models import edited_copy
 from . import jobs, script
 from .script import COUNT, MODES, PROMPT, QUESTION, WIDTHS
 
+pytestmark = pytest.mark.needs("transformers>=5.27")
+
 HEADS = dict(num_attention_heads=8, num_key_value_heads=4, head_dim=16)
 # A vocabulary that no degree divides, biases, and a tied head.
 FAMILIES = {

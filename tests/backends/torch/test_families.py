@@ -22,6 +22,8 @@ from .exactness import assert_exact
 from .test_offload import bytes_on_card
 from .tiny_families import CONTEXT, save_tiny
 
+pytestmark = pytest.mark.needs("transformers>=5.27")
+
 COMMON_TYPES = "gemma gpt2 gpt_neox granite llama mistral olmo2 opt phi qwen2 qwen3"
 LONGROPE = dict(
     rope_type="longrope",

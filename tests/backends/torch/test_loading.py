@@ -63,6 +63,7 @@ def test_some_types_need_a_recent_release(tmp_path, monkeypatch, model_type):
         open_models("torch", config_only(tmp_path, model_type=model_type))
 
 
+@pytest.mark.needs("transformers>=5.27")
 def test_the_docs_list_every_served_type():
     page = (CHECKOUT / "docs/models.md").read_text()
     served = page[: page.index("## Refused")]

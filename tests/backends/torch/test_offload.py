@@ -13,6 +13,7 @@ from flexspec.backends.torch.config import read_config
 from flexspec.backends.torch.sizes import measure
 from flexspec.checkpoints import Checkpoint
 from flexspec.system.memory import MIB
+from tests.gpu.cards import serve_torch
 from tests.support import reference
 from tests.support.child import open_models
 from tests.support.models import edited_copy
@@ -50,7 +51,7 @@ def card(request, monkeypatch):
     def with_room_for(mib):
         free = int(mib * MIB) + memory.WORKING_BYTES
         monkeypatch.setattr(devices, "free_bytes", lambda device: free)
-        return "cuda" if request.config.getoption("gpu") else "cpu"
+        return "cuda" if serve_torch(request.config) else "cpu"
 
     errors.warn_once.cache_clear()
     return with_room_for
@@ -196,8 +197,8 @@ def test_real_shapes(tmp_path, monkeypatch, configs, free, ceiling, resident):
 
 
 def test_the_cards_own_count_of_its_memory(request, tiny):
-    if not request.config.getoption("gpu"):
-        pytest.skip("needs a card: pass --gpu")
+    if not serve_torch(request.config):
+        pytest.skip("needs a real card, and --gpu")
     target = tiny(num_hidden_layers=24, hidden_size=1024, head_dim=64, intermediate_size=4096)
     LLM(tiny(), backend="torch", device="cuda").generate(PROMPT)  # cuBLAS takes its workspace
     torch.cuda.reset_peak_memory_stats()

@@ -15,7 +15,7 @@ from tests.support.models import edited_copy
 from tests.support.reference import random_tokens
 
 from .exactness import assert_exact
-from .tiny_families import save_tiny
+from .tiny_families import of_type, save_tiny
 
 TEXT = random_tokens(200)
 
@@ -90,7 +90,7 @@ def test_cells_survive_growth_and_are_freed_on_release(tiny):
     assert cells() is None
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["llama", "bloom", of_type("qwen3_5_text")])
 def test_an_interrupted_pass_leaves_nothing_behind(tmp_path, model_type):
     [model] = open_models("torch", save_tiny(tmp_path, model_type), slots=3)
     model.extend_chain(0, TEXT[:9])
@@ -107,7 +107,7 @@ def test_an_interrupted_pass_leaves_nothing_behind(tmp_path, model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "after_a_rejection"), [("bloom", [1]), ("qwen3_5_text", [2, 1])]
+    ("model_type", "after_a_rejection"), [("bloom", [1]), of_type("qwen3_5_text", [2, 1])]
 )
 def test_a_path_model_does_not_read_the_prompt_again(tmp_path, model_type, after_a_rejection):
     [model] = open_models("torch", save_tiny(tmp_path, model_type))

@@ -1,8 +1,9 @@
 """Quantised weights, against transformers' own decoding of the same weights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-import torch
 import transformers
 from numpy.testing import assert_allclose
 from transformers import BitsAndBytesConfig
@@ -12,8 +13,11 @@ from flexspec import LLM, BackendError, ModelError, OptionError
 from flexspec.backends.seam import Extension
 from tests.support import reference
 from tests.support.child import open_models
+from tests.support.fp8 import quantize
 from tests.support.models import edited_copy
 from tests.test_llm import PROMPT, assert_speculates
+
+pytestmark = pytest.mark.needs("accelerate", "bitsandbytes")
 
 BITSANDBYTES = {
     "nf4": dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
@@ -22,14 +26,6 @@ BITSANDBYTES = {
     "int8": dict(load_in_8bit=True, llm_int8_threshold=0.0),
 }
 BLOCK = 64
-
-
-def to_fp8(weights):
-    for name in [name for name in weights if name.endswith("proj.weight")]:
-        blocks = weights[name].unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-        weights[name] = (blocks / scales).reshape_as(weights[name]).to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +37,7 @@ def quantised(tiny, tmp_path_factory):
             tiny(), quantization_config=BitsAndBytesConfig(**settings), dtype="float32"
         ).save_pretrained(root / method)
     fp8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[BLOCK, BLOCK])
+    to_fp8 = partial(quantize, block=BLOCK)
     edited_copy(tiny(), root / "fp8", to_fp8, config=dict(quantization_config=fp8))
     return root
 

@@ -24,6 +24,7 @@ def plan(folder, model_type, degree, **settings):
     return plan_for(Job([checkpoint], tensor_parallel=degree), configs.read_config(checkpoint))
 
 
+@pytest.mark.needs("transformers>=5.27")
 @pytest.mark.parametrize(
     ("model_type", "degree", "settings", "error", "message"),
     [
@@ -41,6 +42,7 @@ def test_refusals(tmp_path, model_type, degree, settings, error, message):
         plan(tmp_path, model_type, degree, **settings)
 
 
+@pytest.mark.needs("transformers>=5.27")
 @pytest.mark.parametrize(("free_gib", "asked", "slots"), [(80, None, 8), (40, None, 4), (40, 8, 8)])
 def test_ranks_start_with_the_slots_that_fit(tmp_path, free_gib, asked, slots):
     # Under 1 GiB of weights on each rank, and 7.5 for a cache of 4,096 tokens and its spare cells.

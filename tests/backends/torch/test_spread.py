@@ -21,8 +21,9 @@ from tests.test_llm import PROMPT, assert_speculates
 from .cards import Cards, card
 from .exactness import assert_exact
 from .test_offload import LAYERS, OPT_125M, TREE, models_of
-from .tiny_families import save_tiny
+from .tiny_families import of_type, save_tiny
 
+KINDS = ["bloom", "gemma3_text", "gemma4_text", "gpt2", "gpt_oss", "mamba2", "qwen3", "qwen3_next"]
 OPT_30B = transformers.OPTConfig(
     hidden_size=7168, ffn_dim=28672, num_hidden_layers=48, num_attention_heads=56, dtype="float16"
 )
@@ -91,10 +92,7 @@ def test_what_ran_on_one_card_stays_there(cards, tiny, monkeypatch):
         open_models("torch", target)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    ["bloom", "gemma3_text", "gemma4_text", "gpt2", "gpt_oss", "mamba2", "qwen3", "qwen3_next"],
-)
+@pytest.mark.parametrize("model_type", [*map(of_type, KINDS)])
 def test_each_kind_of_model_gives_plain_logits_on_the_cards_asked(tmp_path, cards, model_type):
     folder = save_tiny(tmp_path, model_type)
     cards(100, 100, 100)

@@ -1,8 +1,10 @@
 """A tiny checkpoint of any model type, with its windows, experts and odd layers all in play."""
 
+import pytest
 import torch
 import transformers
 
+from flexspec.backends.torch.families import NEED_RECENT_RELEASE
 from tests.support.models import VOCAB
 
 WINDOW = 6
@@ -122,6 +124,12 @@ SETTINGS = {
     "qwen4_moe_text": QWEN_INDEXED,
     "qwen4_text": QWEN_INDEXED,
 }
+
+
+def of_type(model_type, *values):
+    """A test's parameters, marked with the release of transformers that the type needs."""
+    marks = [pytest.mark.needs("transformers>=5.27")] if model_type in NEED_RECENT_RELEASE else []
+    return pytest.param(model_type, *values, marks=marks)
 
 
 def tiny_config(model_type, **changes):
