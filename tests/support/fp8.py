@@ -20,28 +20,46 @@ class Quantised(NamedTuple):
     """The same values in float32, for transformers."""
 
 
+def _spread(scales, block, shape):
+    whole = scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return whole[: shape[0], : shape[1]]
+
+
+def quantize(weights, block=(128, 128), scales="bfloat16", peaks=(MAXIMAL,)):
+    """The projections of a checkpoint's tensors, in place."""
+    peaks = itertools.cycle(peaks)
+    for name in sorted(name for name in weights if name.endswith("_proj.weight")):
+        values = weights[name].float()
+        largest = torch.nn.functional.max_pool2d(values.abs()[None], block, ceil_mode=True)[0]
+        stored_as = largest.new_tensor([next(peaks) for _ in range(largest.numel())])
+        scale = (largest / stored_as.view_as(largest)).to(getattr(torch, scales))
+        codes = (values / _spread(scale, block, values.shape)).clamp(-MAXIMAL, MAXIMAL)
+        weights[name], weights[f"{name}_scale_inv"] = codes.to(torch.float8_e4m3fn), scale
+
+
+def dequantize(weights, block=(128, 128), dtype="float32"):
+    """In place."""
+    for name in [name for name in weights if f"{name}_scale_inv" in weights]:
+        spread = _spread(weights.pop(f"{name}_scale_inv"), block, weights[name].shape)
+        weights[name] = (weights[name].float() * spread).to(getattr(torch, dtype))
+
+
 def save_fp8(source, destination, block=(128, 128), scales="bfloat16"):
     """Quantises the projections of the model in `source`. The rest keeps its type."""
-    peaks, restored = itertools.cycle(PEAKS), {}
-
-    def quantise(weights):
-        for name in sorted(name for name in weights if name.endswith("_proj.weight")):
-            values = weights[name].float()
-            largest = torch.nn.functional.max_pool2d(values.abs()[None], block, ceil_mode=True)[0]
-            stored_as = torch.tensor([next(peaks) for _ in range(largest.numel())])
-            scale = (largest / stored_as.view_as(largest)).to(getattr(torch, scales))
-            spread = scale.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-            spread = spread[: values.shape[0], : values.shape[1]]
-            codes = (values / spread).clamp(-MAXIMAL, MAXIMAL).to(torch.float8_e4m3fn)
-            weights[name], weights[f"{name}_scale_inv"] = codes, scale
-            restored[name] = codes.float() * spread
-
     settings = dict(
         quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=block
     )
+
+    def quantise(weights):
+        quantize(weights, block, scales, PEAKS)
+
+    def restore(weights):
+        quantise(weights)
+        dequantize(weights, block)
+
     return Quantised(
         edited_copy(
             source, destination / "fp8", quantise, config=dict(quantization_config=settings)
         ),
-        edited_copy(source, destination / "twin", lambda weights: weights.update(restored)),
+        edited_copy(source, destination / "twin", restore),
     )

@@ -104,7 +104,7 @@ def _plan_on_enough_cards(job: Job, weights: list[Weights]) -> Layout:
                 layout = _plan(spread, weights)
                 break
     warn_once(
-        f"{weights[0].name} does not fit on one card: its layers go to cuda:0 to cuda:{stages - 1}. "
+        f"{weights[0].name} does not fit on one card: its layers go to the first {stages}. "
         "tensor_parallel would be faster."
     )
     return layout
