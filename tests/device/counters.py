@@ -40,6 +40,21 @@ def stall(card):
     _card().emulatedStall(card)
 
 
+def try_mutants():
+    """From now on, a launch is first tried without each of its kernel's barriers in turn."""
+    _card().emulatedTryMutants()
+
+
+def caught_mutants():
+    """For each kernel with barriers that has run since, those whose removal gave a race."""
+    caught = {}
+    for name, count in read().items():
+        if name.startswith("caught:"):
+            _, number, kernel = name.split(":")
+            caught.setdefault(kernel, set()).update([int(number)] * count)
+    return caught
+
+
 @contextlib.contextmanager
 def paused(only_products=False):
     """Skips kernels and matrix products meanwhile, to reach a long context cheaply.

@@ -19,6 +19,8 @@ DRIVER_SOURCES = [
     "graphs.cc",
     "kernels.cc",
     "memory.cc",
+    "mutants.cc",
+    "races.cc",
     "realm.cc",
     "runtime.cc",
     "streams.cc",

@@ -136,7 +136,8 @@ class Instruction:
         self._take("v2", "v4")
         if not self._take("param", "local", "const"):
             check = SPACES.get(self._take(*SPACES), "generic_address")
-            where = f"{check}<{int(self.name != 'ld')}>(launch,{where},{count}*sizeof({cell}))"
+            who = "" if check == "global_address" else f",thread,{self.index}"
+            where = f"{check}<{int(self.name != 'ld')}>(launch,{where},{count}*sizeof({cell}){who})"
         return f"auto*cells=({cell}*)({where});"
 
     def _op_ld(self, destination, address):
@@ -207,8 +208,12 @@ class Instruction:
         # Device functions are not translated. Kernels reach a call only by failing an assert.
         return f'fail(launch,"call to {identifier(" ".join(operands[:2]))}");'
 
-    def _op_bar(self, _barrier):
-        return self._pause("kAtBarrier")
+    def _op_bar(self, operand):
+        if self._take("warp"):
+            wait = f"thread.members={self._bits(operand)};{self._pause('kAtWarpBarrier')}"
+        else:
+            wait = self._pause("kAtBarrier")
+        return f"if(launch.dropped_barrier!={self.statement.barrier}){{{wait}}}"
 
     def _op_shfl(self, destination, value, lane, clamp, members):
         result, _, in_range = destination.partition("|")

@@ -32,6 +32,8 @@ class Statement:
     operands: list = field(default_factory=list)
     guard: str = ""
     label: str = ""
+    barrier: int = 0
+    """Its number among the kernel's barriers, from 1, if it is one."""
 
 
 @dataclass
@@ -40,6 +42,10 @@ class Kernel:
     """The bytes of each, by name."""
     variables: list
     statements: list
+
+    @property
+    def barriers(self):
+        return [each for each in self.statements if each.opcode.startswith("bar.")]
 
 
 def parse_kernel(listing, name):
@@ -60,7 +66,10 @@ def parse_kernel(listing, name):
         name: int(bits) // 8 * int(count or 1)
         for bits, name, count in PARAMETER.findall(text[start:opening])
     }
-    return Kernel(parameters, variables, list(_statements(body)))
+    kernel = Kernel(parameters, variables, list(_statements(body)))
+    for number, statement in enumerate(kernel.barriers, start=1):
+        statement.barrier = number
+    return kernel
 
 
 def _closing_brace(text, opening):

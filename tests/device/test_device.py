@@ -5,36 +5,12 @@ import sys
 
 import pytest
 
-from tests.support.process import CHECKOUT, run, succeed
+from tests.support.process import CHECKOUT, succeed
 
-from .probe import source_of
+from .probe import execute, source_of
 from .ptx import UnsupportedError, parse_kernel
-from .tools import build_library
 
 pytestmark = pytest.mark.emulated
-
-# One block of 64 threads, a buffer of 64 words, and 256 bytes of shared memory.
-DRIVER = """
-#include <sys/mman.h>
-#include "launch.h"
-alignas(16) static uint32_t words[64];
-extern "C" Traffic run(Launch);
-extern "C" [[gnu::visibility("default")]] void launch() {
-  void *buffer = words, *arguments[] = {&buffer};
-  void* shared = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
-  run({"probe", arguments, {1, 1, 1}, {64, 1, 1}, {}, uint64_t(shared), 0,
-       [](uint64_t) { return Range{uint64_t(words), sizeof words}; }});
-  for (uint32_t word : words) std::printf("%u ", word);
-}
-"""
-
-
-def execute(tmp_path, body):
-    files = {tmp_path / "kernel.cc": source_of(body), tmp_path / "driver.cc": DRIVER}
-    for file, text in files.items():
-        file.write_text(text)
-    library = build_library(tmp_path / "probe.so", "-w", *files)
-    return run(sys.executable, "-c", f"import ctypes; ctypes.CDLL({str(library)!r}).launch()")
 
 
 def test_barriers_and_shuffles_exchange_values(tmp_path):

@@ -33,6 +33,7 @@ def translate(kernel):
             *(instruction.code for instruction in instructions),
             "thread.state=kDone;}",
             f"PARAMETERS({','.join(map(str, [*kernel.parameters.values(), 0]))})",
+            f"BARRIERS({len(kernel.barriers)})",
             f"KERNEL(Saved,step,{shared_bytes},{int(bool(pauses))})",
         ]
     )

@@ -11,11 +11,11 @@
 #include "floats.h"
 #include "launch.h"
 
-enum State { kReady, kAtShuffle, kAtProduct, kAtBarrier, kDone };
+enum State { kReady, kAtShuffle, kAtProduct, kAtWarpBarrier, kAtBarrier, kDone };
 enum ShuffleMode { kUp, kDown, kButterfly, kIndex };
 
 struct Thread {
-  unsigned tid[3], lane, pc;
+  unsigned tid[3], index, lane, pc;
   State state;
   unsigned members, source, sent, received;
   bool in_range;
@@ -25,7 +25,10 @@ struct Thread {
   uint64_t call_argument[2];
 };
 
-[[noreturn]] inline void fail(Launch const& launch, char const* what) { fail(launch.name, what); }
+[[noreturn]] inline void fail(Launch const& launch, char const* what) {
+  if (launch.races) launch.races->order_block();  // a race may be the cause
+  fail(launch.name, what);
+}
 
 template <class T>
 inline T as(uint64_t bits) {
@@ -95,12 +98,16 @@ inline uint64_t aligned(Launch const& launch, uint64_t address, uint64_t size) {
   return address;
 }
 
-template <bool writes = false>
-inline uint64_t shared_address(Launch const& launch, uint64_t address, uint64_t size) {
+template <bool writes>
+inline uint64_t shared_address(Launch const& launch, uint64_t address, uint64_t size,
+                               Thread const& thread, unsigned statement) {
   address = uint32_t(address);
   if (!Range{launch.shared, launch.shared_bytes}.holds(address, size))
     fail(launch, "shared memory access out of bounds");
-  return aligned(launch, address, size);
+  aligned(launch, address, size);
+  if (launch.races)
+    launch.races->access(thread.index, address - launch.shared, size, writes, statement);
+  return address;
 }
 
 // Those that this launch has touched. Asking the card takes a lock.
@@ -114,17 +121,18 @@ static std::vector<Range> touched;
   return touched.emplace_back(allocation);
 }
 
-template <bool writes = false>
+template <bool writes>
 inline uint64_t global_address(Launch& launch, uint64_t address, uint64_t size) {
   (writes ? launch.traffic.written : launch.traffic.read) += size;
   if (!launch.recent.holds(address, size)) launch.recent = range_of(launch, address, size);
   return aligned(launch, address, size);
 }
 
-template <bool writes = false>
-inline uint64_t generic_address(Launch& launch, uint64_t address, uint64_t size) {
+template <bool writes>
+inline uint64_t generic_address(Launch& launch, uint64_t address, uint64_t size,
+                                Thread const& thread, unsigned statement) {
   return address >> 32 ? global_address<writes>(launch, address, size)
-                       : shared_address(launch, address, size);
+                       : shared_address<writes>(launch, address, size, thread, statement);
 }
 
 inline void post_shuffle(Thread& thread, ShuffleMode mode, unsigned value, unsigned operand,
@@ -202,14 +210,36 @@ void multiply_matrices(Thread* lanes) {
   }
 }
 
+// Lets go each group of lanes that has met at bar.warp.sync, and says whether there was one.
+inline bool release_lanes(Launch const& launch, Thread* lanes, unsigned count) {
+  bool released = false;
+  for (unsigned i = 0; i < count; i++) {
+    if (lanes[i].state != kAtWarpBarrier) continue;
+    unsigned const members = lanes[i].members;
+    if (!(members >> i & 1)) fail(launch, "a warp's barrier leaves out its caller");
+    unsigned awaited = 0, arrived = 0;
+    for (unsigned j = 0; j < count; j++) {
+      awaited |= unsigned(lanes[j].state != kDone) << j;
+      arrived |= unsigned(lanes[j].state == kAtWarpBarrier && lanes[j].members == members) << j;
+    }
+    if (members & awaited & ~arrived) continue;
+    if (launch.races) launch.races->order_lanes(lanes->index / 32, members);
+    for (unsigned j = 0; j < count; j++)
+      if ((members & arrived) >> j & 1) lanes[j].state = kReady;
+    released = true;
+  }
+  return released;
+}
+
 // Runs a warp until each lane is done or at a barrier.
 template <class Saved, auto step>
 void run_warp(Launch& launch, Thread* lanes, Saved* saved, unsigned count) {
   for (;;) {
-    unsigned waiting = 0, at_barrier = 0, multiplying = 0;
+    unsigned waiting = 0, meeting = 0, at_barrier = 0, multiplying = 0;
     for (unsigned i = 0; i < count; i++) {
       if (lanes[i].state == kReady) step(launch, lanes[i], saved[i]);
       waiting |= unsigned(lanes[i].state == kAtShuffle) << i;
+      meeting |= unsigned(lanes[i].state == kAtWarpBarrier) << i;
       at_barrier |= unsigned(lanes[i].state == kAtBarrier) << i;
       multiplying += lanes[i].state == kAtProduct && lanes[i].pc == lanes[0].pc;
     }
@@ -217,7 +247,9 @@ void run_warp(Launch& launch, Thread* lanes, Saved* saved, unsigned count) {
       lanes[0].multiply(lanes);
       continue;
     }
+    if (meeting && release_lanes(launch, lanes, count)) continue;
     if (!waiting) {
+      if (meeting) fail(launch, "a warp's barrier lacks a lane");
       if (std::any_of(lanes, lanes + count, [](Thread& lane) { return lane.state == kAtProduct; }))
         fail(launch, "a matrix product lacks a lane");
       return;
@@ -225,7 +257,8 @@ void run_warp(Launch& launch, Thread* lanes, Saved* saved, unsigned count) {
     for (unsigned i = 0; i < count; i++) {
       Thread& lane = lanes[i];
       if (lane.state != kAtShuffle) continue;
-      if (lane.members & at_barrier) fail(launch, "a shuffle waits for a lane at a barrier");
+      if (lane.members & (at_barrier | meeting))
+        fail(launch, "a shuffle waits for a lane at a barrier");
       lane.received = lane.source < count ? lanes[lane.source].sent : 0;
       lane.state = kReady;
     }
@@ -239,6 +272,7 @@ void run_block(Launch& launch, std::vector<Thread>& threads, std::vector<Saved>&
     for (size_t first = 0; first < threads.size(); first += 32)
       run_warp<Saved, step>(launch, &threads[first], &saved[first],
                             std::min<size_t>(32, threads.size() - first));
+    if (launch.races) launch.races->order_block();
     alive = false;
     for (Thread& thread : threads)
       if (thread.state == kAtBarrier) thread.state = kReady, alive = true;
@@ -254,15 +288,18 @@ void run_grid(Launch& launch) {
   std::vector<Saved> saved(pauses ? threads.size() : 1);
   for (unsigned i = 0; i < threads.size(); i++)
     threads[i] = {.tid = {i % shape[0], i / shape[0] % shape[1], i / shape[0] / shape[1]},
+                  .index = i,
                   .lane = i % 32};
   unsigned* const block = launch.ctaid;
   for (block[2] = 0; block[2] < launch.nctaid[2]; block[2]++)
     for (block[1] = 0; block[1] < launch.nctaid[1]; block[1]++)
       for (block[0] = 0; block[0] < launch.nctaid[0]; block[0]++)
-        if constexpr (pauses)
+        if constexpr (pauses) {
           run_block<Saved, step>(launch, threads, saved);
-        else
+        } else {
           for (Thread& thread : threads) step(launch, thread, saved[0]);
+          if (launch.races) launch.races->order_block();
+        }
 }
 
 #define KERNEL(Saved, step, static_shared_bytes, pauses)                 \
@@ -271,6 +308,8 @@ void run_grid(Launch& launch) {
     run_grid<Saved, step, pauses>(launch);                               \
     return launch.traffic;                                               \
   }
+
+#define BARRIERS(count) extern "C" [[gnu::visibility("default")]] unsigned const barriers = count;
 
 // The size of each parameter, then a zero.
 #define PARAMETERS(...) \

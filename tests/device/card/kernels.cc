@@ -11,6 +11,7 @@
 #include <set>
 #include <vector>
 
+#include "races.h"
 #include "streams.h"
 
 namespace {
@@ -19,6 +20,7 @@ struct Kernel {
   std::string name;
   Traffic (*run)(Launch) = nullptr;
   unsigned const* parameter_bytes;
+  unsigned barriers;
   std::set<Card const*> cards;  // on which it has been loaded
 };
 
@@ -60,6 +62,7 @@ void load(void const* host_function, Kernel& kernel, int arch) {
   if (!library) fail(kernel.name.c_str(), dlerror());
   kernel.run = reinterpret_cast<Traffic (*)(Launch)>(dlsym(library, "run"));
   kernel.parameter_bytes = static_cast<unsigned const*>(dlsym(library, "parameter_bytes"));
+  kernel.barriers = *static_cast<unsigned const*>(dlsym(library, "barriers"));
 }
 
 Arguments copy_arguments(Kernel const& kernel, void** arguments) {
@@ -85,13 +88,16 @@ void execute(Card const& card, Kernel const& kernel, Dim3 grid, Dim3 block, Argu
                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
   std::vector<void*> arguments;
   for (auto& value : values) arguments.push_back(value.data());
-  Traffic const traffic = kernel.run({.name = kernel.name.c_str(),
-                                      .arguments = arguments.data(),
-                                      .nctaid = {grid.x, grid.y, grid.z},
-                                      .ntid = {block.x, block.y, block.z},
-                                      .shared = uint64_t(shared),
-                                      .shared_bytes = shared_bytes,
-                                      .allocation_at = reach});
+  Launch const launch{.name = kernel.name.c_str(),
+                      .arguments = arguments.data(),
+                      .nctaid = {grid.x, grid.y, grid.z},
+                      .ntid = {block.x, block.y, block.z},
+                      .shared = uint64_t(shared),
+                      .shared_bytes = shared_bytes,
+                      .allocation_at = reach,
+                      .races = race_check_for(kernel.name.c_str())};
+  try_mutants(kernel.run, launch, kernel.barriers);
+  Traffic const traffic = kernel.run(launch);
   count(card, {.read = traffic.read, .written = traffic.written});
 }
 

@@ -17,13 +17,23 @@ struct Traffic {
   uint64_t read, written;
 };
 
+// Told of each access to shared memory and of each barrier. races.cc aborts on a race.
+struct Races {
+  virtual void access(unsigned thread, unsigned offset, unsigned bytes, bool writes,
+                      unsigned statement) = 0;
+  virtual void order_lanes(unsigned warp, uint32_t lanes) = 0;
+  virtual void order_block() = 0;
+};
+
 struct Launch {
   char const* name;
   void** arguments;
   unsigned nctaid[3], ntid[3], ctaid[3];
   uint64_t shared, shared_bytes;
   Range (*allocation_at)(uint64_t address);
-  Range recent;  // most accesses fall in the allocation of the one before
+  Races* races;              // null if they are not checked
+  unsigned dropped_barrier;  // counted from 1, in the order of the PTX
+  Range recent;              // most accesses fall in the allocation of the one before
   Traffic traffic;
 };
 
