@@ -106,7 +106,8 @@ inline uint64_t shared_address(Launch const& launch, uint64_t address, uint64_t 
     fail(launch, "shared memory access out of bounds");
   aligned(launch, address, size);
   if (launch.races)
-    launch.races->access(thread.index, address - launch.shared, size, writes, statement);
+    launch.races->log({uint16_t(address - launch.shared), uint16_t(thread.index), uint32_t(size),
+                       writes, statement});
   return address;
 }
 

@@ -17,10 +17,24 @@ struct Traffic {
   uint64_t read, written;
 };
 
-// Told of each access to shared memory and of each barrier. races.cc aborts on a race.
+// To shared memory.
+struct Access {
+  uint16_t offset, thread;
+  uint32_t bytes : 8, writes : 1, statement : 23;
+};
+
+// Told of each access and each barrier. races.cc aborts on a race.
 struct Races {
-  virtual void access(unsigned thread, unsigned offset, unsigned bytes, bool writes,
-                      unsigned statement) = 0;
+  Access *next = nullptr, *end = nullptr;  // the room in its log
+
+  void log(Access access) {
+    if (next == end) [[unlikely]]
+      grow_log();
+    *next++ = access;
+    if (access.writes) mark_written(access);
+  }
+  virtual void grow_log() = 0;
+  virtual void mark_written(Access access) = 0;
   virtual void order_lanes(unsigned warp, uint32_t lanes) = 0;
   virtual void order_block() = 0;
 };

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <ranges>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,24 +21,21 @@ constexpr char kExempt[] = "TreeIncMultiHeadAttention37compute_attention_kernel_
 // An access is aligned, so it stays inside one chunk.
 constexpr unsigned kSharedBytes = 48 * 1024, kChunk = 16;
 
-struct Access {
-  uint16_t offset;
-  uint8_t bytes;
-  bool writes;
-  uint16_t thread;
-  uint32_t statement;
-  uint32_t meeting;  // the thread's latest bar.warp.sync, as an index into `clocks_`
+// A bar.warp.sync.
+struct Meeting {
+  size_t accesses_before;
+  unsigned warp;
+  uint32_t lanes;
 };
 
-// For each lane, its latest meeting that is ordered before this one, or is this one.
+// For each lane, the number of its latest meeting that is ordered before this one, or is this one.
 using Clock = std::array<uint32_t, 32>;
 
-// A bit for each byte.
-struct Chunk {
-  uint16_t touched, written;
-};
+uint16_t bytes_in_chunk(Access access) {
+  return ((1 << access.bytes) - 1) << access.offset % kChunk;
+}
 
-std::string describe(Access const& access) {
+std::string describe(Access access) {
   return "thread " + std::to_string(access.thread) + (access.writes ? " writes" : " reads") +
          " it (PTX statement " + std::to_string(access.statement) + ")";
 }
@@ -45,56 +44,87 @@ class RaceCheck final : public Races {
  public:
   char const* kernel;
 
-  void access(unsigned thread, unsigned offset, unsigned bytes, bool writes,
-              unsigned statement) override {
-    Chunk& chunk = chunks_[offset / kChunk];
-    uint16_t const bits = ((1 << bytes) - 1) << offset % kChunk;
-    overlaps_ |= (writes ? chunk.touched : chunk.written) & bits;
-    chunk.touched |= bits;
-    if (writes) chunk.written |= bits;
-    used_chunks_ = std::max(used_chunks_, offset / kChunk + 1);
-    Access& entry = log_.emplace_back();
-    entry.offset = offset, entry.bytes = bytes, entry.writes = writes;
-    entry.thread = thread, entry.statement = statement, entry.meeting = meetings_[thread];
+  void grow_log() override {
+    size_t const used = log_.size();
+    log_.resize(2 * used + 64);
+    next = log_.data() + used, end = log_.data() + log_.size();
+  }
+
+  void mark_written(Access access) override {
+    uint16_t& written = written_[access.offset / kChunk];
+    written_twice_ |= (written & bytes_in_chunk(access)) != 0;
+    written |= bytes_in_chunk(access);
+    used_chunks_ = std::max<size_t>(used_chunks_, access.offset / kChunk + 1);
   }
 
   void order_lanes(unsigned warp, uint32_t lanes) override {
-    Clock joined{};
-    for (int lane = 0; lane < 32; lane++) {
-      if (!(lanes >> lane & 1)) continue;
-      uint32_t& meeting = meetings_[32 * warp + lane];
-      for (int i = 0; i < 32; i++) joined[i] = std::max(joined[i], clocks_[meeting][i]);
-      joined[lane] = meeting = clocks_.size();
-    }
-    clocks_.push_back(joined);
+    meetings_.push_back({accesses().size(), warp, lanes});
   }
 
   void order_block() override {
-    // The writes to a byte must form a chain, so the two around an access stand for them all.
-    if (overlaps_)
-      compare_with_last_writes(log_), compare_with_last_writes(std::views::reverse(log_));
-    std::fill_n(chunks_, used_chunks_, Chunk{});
-    if (clocks_.size() > 1) clocks_.resize(1), std::ranges::fill(meetings_, 0);
-    log_.clear();
-    used_chunks_ = overlaps_ = 0;
+    // Usually no written byte is touched twice, which spares the exact check.
+    if (written_twice_ || reads_a_written_byte()) {
+      replay_meetings();
+      // The writes to a byte must form a chain, so the two around an access stand for them all.
+      auto const positions = std::views::iota(size_t(0), accesses().size());
+      compare_with_last_writes(positions);
+      compare_with_last_writes(std::views::reverse(positions));
+    }
+    std::fill_n(written_, used_chunks_, 0);
+    meetings_.clear();
+    next = log_.data(), used_chunks_ = 0, written_twice_ = false;
   }
 
  private:
-  void compare_with_last_writes(auto&& accesses) const {
-    std::vector<Access const*> last(used_chunks_ * kChunk);
-    for (Access const& access : accesses) {
-      if (!chunks_[access.offset / kChunk].written) continue;
-      for (unsigned byte = access.offset; byte < access.offset + access.bytes; byte++) {
-        if (Access const* const write = last[byte]; write && write->thread != access.thread)
-          require_order(*std::min(write, &access), *std::max(write, &access), byte);
-        if (access.writes) last[byte] = &access;
+  std::span<Access const> accesses() const { return {log_.data(), next}; }
+
+  bool reads_a_written_byte() const {
+    return used_chunks_ && std::ranges::any_of(accesses(), [&](Access const& access) {
+             uint16_t const written = written_[access.offset / kChunk];
+             return written && !access.writes && written & bytes_in_chunk(access);
+           });
+  }
+
+  void replay_meetings() {
+    uint32_t of_thread[1024] = {};
+    clocks_.assign(1, {});
+    latest_meeting_.clear();
+    auto meeting = meetings_.begin();
+    for (Access access : accesses()) {
+      for (; meeting != meetings_.end() && meeting->accesses_before == latest_meeting_.size();
+           meeting++) {
+        Clock joined{};
+        for (int lane = 0; lane < 32; lane++) {
+          if (!(meeting->lanes >> lane & 1)) continue;
+          uint32_t& latest = of_thread[32 * meeting->warp + lane];
+          for (int i = 0; i < 32; i++) joined[i] = std::max(joined[i], clocks_[latest][i]);
+          joined[lane] = latest = clocks_.size();
+        }
+        clocks_.push_back(joined);
+      }
+      latest_meeting_.push_back(of_thread[access.thread]);
+    }
+  }
+
+  void compare_with_last_writes(auto positions) const {
+    std::vector<std::optional<size_t>> last(used_chunks_ * kChunk);
+    for (size_t position : positions) {
+      Access const access = log_[position];
+      if (!written_[access.offset / kChunk]) continue;
+      for (int byte = access.offset; byte < access.offset + access.bytes; byte++) {
+        if (auto const write = last[byte])
+          require_order(std::min(*write, position), std::max(*write, position), byte);
+        if (access.writes) last[byte] = position;
       }
     }
   }
 
-  void require_order(Access const& first, Access const& second, unsigned byte) const {
-    bool const share_a_warp = first.thread / 32 == second.thread / 32;
-    if (share_a_warp && clocks_[second.meeting][first.thread % 32] > first.meeting) return;
+  void require_order(size_t earlier, size_t later, int byte) const {
+    Access const first = log_[earlier], second = log_[later];
+    if (first.thread == second.thread) return;
+    if (first.thread / 32 == second.thread / 32 &&
+        clocks_[latest_meeting_[later]][first.thread % 32] > latest_meeting_[earlier])
+      return;
     std::string const what = std::string(kRaceMessage) + " at byte " + std::to_string(byte) + ": " +
                              describe(first) + " and " + describe(second) +
                              ", with no barrier between them";
@@ -103,11 +133,12 @@ class RaceCheck final : public Races {
 
   // All since the block's last barrier.
   std::vector<Access> log_;
-  std::vector<Clock> clocks_{Clock{}};
-  uint32_t meetings_[1024] = {};
-  Chunk chunks_[kSharedBytes / kChunk] = {};
-  unsigned used_chunks_ = 0;
-  unsigned overlaps_ = 0;  // usually no written byte is touched twice, and the log can be skipped
+  std::vector<Meeting> meetings_;
+  std::vector<Clock> clocks_;                     // by a meeting's number, from 1
+  std::vector<uint32_t> latest_meeting_;          // for each access, that of its thread
+  uint16_t written_[kSharedBytes / kChunk] = {};  // a bit for each byte
+  size_t used_chunks_ = 0;
+  bool written_twice_ = false;
 };
 
 }  // namespace
