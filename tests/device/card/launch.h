@@ -17,13 +17,37 @@ struct Traffic {
   uint64_t read, written;
 };
 
+// To shared memory.
+struct Access {
+  uint16_t offset, thread;
+  uint32_t bytes : 8, writes : 1, statement : 23;
+};
+
+// Told of each access and each barrier. races.cc aborts on a race.
+struct Races {
+  Access *next = nullptr, *end = nullptr;  // the room in its log
+
+  void log(Access access) {
+    if (next == end) [[unlikely]]
+      grow_log();
+    *next++ = access;
+    if (access.writes) mark_written(access);
+  }
+  virtual void grow_log() = 0;
+  virtual void mark_written(Access access) = 0;
+  virtual void order_lanes(unsigned warp, uint32_t lanes) = 0;
+  virtual void order_block() = 0;
+};
+
 struct Launch {
   char const* name;
   void** arguments;
   unsigned nctaid[3], ntid[3], ctaid[3];
   uint64_t shared, shared_bytes;
   Range (*allocation_at)(uint64_t address);
-  Range recent;  // most accesses fall in the allocation of the one before
+  Races* races;              // null if they are not checked
+  unsigned dropped_barrier;  // counted from 1, in the order of the PTX
+  Range recent;              // most accesses fall in the allocation of the one before
   Traffic traffic;
 };
 
