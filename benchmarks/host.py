@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from flexspec.checkpoints import Checkpoint
@@ -20,6 +21,7 @@ from .trials import Demand, in_child, median_ms, print_table
 
 PATHS = ("tuned", "tuned, no graphs", "upstream")
 TOKENS, STEPS = 256, 48
+UPSTREAM_BATCH = 32
 
 
 def save_drafter(target: Checkpoint, folder: Path) -> None:
@@ -87,13 +89,15 @@ def main() -> None:
             ([path, *in_child(card, *trial)] for path, card in cards.items()),
         )
 
-    demands = trials.demands(options.context)
-    growth = time_growth, options.model, demands, options.seconds / 3
-    times = [in_child(card, *growth) for card in cards.values()]
+    demands = trials.demands(options.context, doublings=8)
+    times = []
+    for path, card in cards.items():
+        own = [each for each in demands if path != "upstream" or each.batch <= UPSTREAM_BATCH]
+        times.append(in_child(card, time_growth, options.model, own, options.seconds / 3))
     print_table(
         "Host time in ms a token, in plain decoding",
         ["Context", "Batch", *PATHS],
-        ([*demand, *row] for demand, *row in zip(demands, *times, strict=True)),
+        ([*demand, *row] for demand, *row in zip_longest(demands, *times, fillvalue="")),
     )
 
 

@@ -40,9 +40,9 @@ class Demand(NamedTuple):
         return 2 + steps + self.batch * self.context // CHUNK
 
 
-def demands(context: int) -> list[Demand]:
-    """Ten times the context, then batch 1 to 32."""
-    return [Demand(10 * context), *(Demand(context, 2**power) for power in range(6))]
+def demands(context: int, doublings: int = 5) -> list[Demand]:
+    """Ten times the context, then batch 1, 2, 4 and so on."""
+    return [Demand(10 * context), *(Demand(context, 2**power) for power in range(doublings + 1))]
 
 
 class Pair(NamedTuple):

@@ -84,3 +84,4 @@ def test_the_host_is_timed_on_every_path(tiny):
     rows = re.findall(r"^\| (.+?)(?: \| [\d.]+){3} \|$", output, re.MULTILINE)
     growth = ["40 | 1", *(f"4 | {batch}" for batch in (1, 2, 4, 8, 16, 32))]
     assert rows == ["tuned", "tuned, no graphs", "upstream", *growth]
+    assert re.search(r"^\| 4 \| 256(?: \| [\d.]+){2} \|  \|$", output, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Legion starts once per process, so each engine test gets a process of its own."""
+"""Each engine test gets a process, which has its own cards, and starts Legion at most once."""
 
 import functools
 import multiprocessing

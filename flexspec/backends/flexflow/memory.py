@@ -45,9 +45,9 @@ def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
     layout = _wanted(least, job, room)
     if job.offload and not room.holds(layout) and not any(layout.twins[:1]):
         layout = _offloading_least(layout, budgets)
-    shortest = replace(layout, cache_tokens=min(layout.cache_tokens, _LEAST_TOKENS))
-    if not room.holds(shortest):
-        raise OutOfMemoryError(_shortage(shortest, room, job.gpu_indices))
+    usual = replace(layout, cache_tokens=min(layout.max_length, USUAL_LENGTH))
+    if not room.holds(replace(usual, cache_tokens=min(usual.cache_tokens, _LEAST_TOKENS))):
+        raise OutOfMemoryError(_shortage(usual, room, job.gpu_indices))
     if layout.offloaded_bytes:
         require_host_memory(layout.offloaded_bytes, job.max_host_memory)
     if layout.is_fixed:
@@ -56,14 +56,16 @@ def plan(least: Layout, job: Job, *free_bytes: int) -> Layout:
     # A prompt reads the weights once a pass, so what is left goes to larger passes first.
     larger = (replace(layout, rows=rows) for rows in (1024, 512, 256))
     layout = next((each for each in larger if _is_within(each, budgets)), layout)
-    # The engine adds room for one tree, and for no more than its slots can fill.
+    # More than the slots can fill, each with a text and a tree.
     useful = min(layout.slots * (layout.max_length + 2 * layout.tree_nodes), _MOST_TOKENS)
     tokens = max(
         _most_that_fits(layout, "cache_tokens", room.mib),
         _most_that_fits(replace(layout, cache_tokens=useful), "cache_tokens", budgets),
     )
-    if tokens < (job.max_length or 0):
-        warn_once(f"max_length is {job.max_length}, but the KV cache has room for {tokens} tokens")
+    if tokens < (job.max_length or usual.cache_tokens):
+        warn_once(
+            f"max_length is {layout.max_length}, but the KV cache has room for {tokens} tokens"
+        )
     return replace(layout, cache_tokens=tokens)
 
 

@@ -51,7 +51,7 @@ def give_back(address):
 def small_pool(engine, target, **options):
     """An LLM with the least memory that loads, and the tokens that fit."""
     with pytest.raises(OutOfMemoryError) as raised:
-        engine.llm(target, max_gpu_memory=1, **options)
+        engine.llm(target, max_gpu_memory=1, max_length=128, **options)
     ceiling = int(re.search(r"raise that ceiling to (\d+)", str(raised.value))[1])
     llm = engine.llm(target, max_gpu_memory=ceiling, **options)
     with pytest.raises(PromptError, match="needs 8001 tokens with its output") as raised:
