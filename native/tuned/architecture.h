@@ -23,6 +23,11 @@ struct Architecture : Description {
   bool is_last_stage, is_first_stage = first_layer == 0;
 
   size_t item_bytes() const { return bytes_of(type); }
+  // How many positions a token sees in one of its layers.
+  int window(int layer) const {
+    int const own = windows.at(first_layer + layer);
+    return own ? own : INT32_MAX;
+  }
   int group() const { return heads / kv_heads; }
   int attention_width() const { return heads * head_size; }
   int qkv_width() const { return (heads + 2 * kv_heads) * head_size; }

@@ -47,7 +47,6 @@ template <class T, int kHead>
 void launch(Kernels const& kernels, Batch const& batch, int layer, void const* qkv, float* parts,
             void* out) {
   Architecture const& shape = kernels.shape;
-  int const window = shape.windows.at(shape.first_layer + layer);
   Attention<T, kHead> arrays{batch.tasks.data,
                              static_cast<T const*>(qkv),
                              static_cast<T*>(out),
@@ -56,7 +55,7 @@ void launch(Kernels const& kernels, Batch const& batch, int layer, void const* q
                              layer * shape.layer_bytes_in_page(),
                              shape.kv_heads,
                              shape.group(),
-                             window ? window : INT32_MAX,
+                             shape.window(layer),
                              float(M_LOG2E / std::sqrt(kHead))};
   constexpr int kSmall = kTileSizes[0], kMiddle = kTileSizes[1];
   auto const kernel = batch.tile == kSmall    ? attend_kernel<T, kHead, kSmall>

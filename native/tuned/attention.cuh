@@ -48,11 +48,7 @@ struct Attention {
     return out + offset_of(task, query, group * kv_heads);
   }
 
-  // The first step that a query of the task can see. No cell lies before its position.
-  __device__ int begin_of(Task const& task) const {
-    int const lowest = min(task.first_cell + row_of(task, 0), task.tree_cell);
-    return max(task.begin, (lowest - window + 1) / kCellsPerStep * kCellsPerStep);
-  }
+  __device__ int begin_of(Task const& task) const { return task.begin_in(window, group); }
 
   __device__ int part_index(int part, int query) const {
     return (part * kv_heads + blockIdx.y) * kLargestTile + query;
@@ -71,7 +67,10 @@ struct Attention {
   // The committed text and the cells of a chain are ancestors of all that follows them.
   __device__ Visit visit_of(Task const& task, int cell) const {
     if (cell < task.tree_cell) return {0, INT16_MAX, cell};
-    return load_raw<1>(in_global_memory(task.visits) + cell - task.tree_cell)[0];
+    // In one load, which its fields would not get.
+    uint2 const words =
+        in_global_memory(reinterpret_cast<uint2 const*>(task.visits))[cell - task.tree_cell];
+    return {int16_t(words.x), int16_t(words.x >> 16), int32_t(words.y)};
   }
 };
 

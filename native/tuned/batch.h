@@ -1,6 +1,8 @@
 // What the kernels know of a pass. It lives in device memory, so one graph serves many passes.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -39,6 +41,13 @@ struct alignas(16) Task {
   // From this cell on, a row sees only its ancestors. In a chain it is beyond every row.
   int32_t tree_cell;
   int16_t part, parts;  // where a split tile's result goes, and into how many it is split
+
+  // The first step in which a query can see a cell. No cell lies before its position.
+  __host__ __device__ int begin_in(int window, int group) const {
+    int const own = first_cell + first_query / group, lowest = own < tree_cell ? own : tree_cell;
+    int const first = (lowest - window + 1) / kCellsPerStep * kCellsPerStep;
+    return first > begin ? first : begin;
+  }
 };
 
 struct alignas(16) CellMove {

@@ -34,7 +34,10 @@ BatchWriter::BatchWriter(Settings const& settings, Architecture const& shape, Al
       most_parts_(std::min(kMostParts, divide_up(settings.cells(), kCellsPerStep))),
       capacity_(capacity()),
       pinned_(memory.pinned(capacity_)),
-      uploaded_(memory.on_card(capacity_)) {}
+      uploaded_(memory.on_card(capacity_)) {
+  for (int layer = 0; layer < shape.layers; layer++)
+    widest_window_ = std::max(widest_window_, shape.window(layer));
+}
 
 // Enough for any pass of this many rows, whatever its slots and their lengths.
 BatchWriter::Grid BatchWriter::largest_grid(int rows, int tile) const {
@@ -106,6 +109,7 @@ void BatchWriter::add(Piece const& piece, int tile) {
     task.queries = std::min(tile, queries - task.first_query);
     // No row sees a cell after its own.
     task.end = first_cell + (task.first_query + task.queries - 1) / shape_.group() + 1;
+    task.begin = task.begin_in(widest_window_, shape_.group());
     tiles_.push_back(task);
   }
 }
@@ -132,17 +136,17 @@ void BatchWriter::find_visits(Extension const& extension) {
 // Each tile gets a share of `split_tasks_` that matches its share of the cells to read.
 void BatchWriter::split_tiles() {
   int64_t total = 0;
-  for (Task const& tile : tiles_) total += tile.end;
+  for (Task const& tile : tiles_) total += tile.end - tile.begin;
   int next_part = 0;
   for (Task task : tiles_) {
-    int const cells = task.end;
+    int const begin = task.begin, end = task.end, cells = end - begin;
     int const share = std::clamp<int>(int64_t(cells) * split_tasks_ / total, 1, most_parts_);
     int const span = round_up(divide_up(cells, share), kCellsPerStep);
     task.parts = divide_up(cells, span);
-    for (; task.begin < cells; task.begin += span) {
-      task.end = std::min(cells, task.begin + span);
+    for (; task.begin < end; task.begin += span) {
+      task.end = std::min(end, task.begin + span);
       if (task.parts > 1) task.part = next_part++;
-      if (task.parts > 1 && task.begin == 0) merges_.push_back(task);
+      if (task.parts > 1 && task.begin == begin) merges_.push_back(task);
       tasks_.push_back(task);
     }
   }

@@ -41,6 +41,7 @@ class BatchWriter {
   size_t const capacity_;
   char *const pinned_, *const uploaded_;
   size_t used_ = 0;
+  int widest_window_ = 0;
 
   // Members only so that their storage outlasts a pass.
   std::vector<Row> rows_;

@@ -115,16 +115,18 @@ std::vector<Footprint> measure(Settings const& settings, Specs const& specs) {
   constexpr int kNowhere = Allocator::kOnlyCount;
   Footprint const scratch{Scratch(kNowhere).memory.bytes_on_card(), 0};
   std::vector<Footprint> cards(settings.tensor * settings.pipeline, scratch);
-  for (ModelSpec const& spec : specs)
-    for (size_t card = 0; card < spec.shares.size(); card++) {
-      Architecture const shape(spec.description, spec.shares[card]);
-      Weights const weights(shape, kNowhere);
-      cards.at(card).on_card += Buffers(settings, shape, weights, kNowhere).memory.bytes_on_card() +
-                                KvCache::most_pages(settings) * shape.page_bytes();
+  for (ModelSpec const& spec : specs) {
+    std::vector<Architecture> const shapes = shapes_of(spec);
+    KvCache const cache(settings, shapes);
+    for (size_t card = 0; card < shapes.size(); card++) {
+      Weights const weights(shapes[card], kNowhere);
+      Buffers const buffers(settings, shapes[card], weights, kNowhere);
+      cards.at(card).on_card += buffers.memory.bytes_on_card() + cache.bytes_on(card);
       if (spec.twin) continue;
       cards[card].on_card += weights.memory.bytes_on_card();
       cards[card].offloaded += weights.memory.bytes_pinned();
     }
+  }
   return cards;
 }
 

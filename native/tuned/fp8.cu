@@ -135,12 +135,16 @@ __device__ __forceinline__ void multiply_on_tensor_cores(Product<T> const& produ
   for (int first = product.begin(); first < product.end(); first += kStep) {
     next.land(step);
     next.fetch(product, first + kStep);
+    // A copy, so that all of the next step's loads are in flight during this one.
+    Sixteen now[2][4];
+#pragma unroll
+    for (int i = 0; i < 8; i++) now[i / 4][i % 4] = weights[i / 4][i % 4];
+    fetch_weights(first + kStep, 0), fetch_weights(first + kStep, 1);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       uint2 wide[4][4];
 #pragma unroll
-      for (int i = 0; i < 16; i++) wide[i / 4][i % 4] = widen_pairs<T>(weights[half][i / 4][i % 4]);
-      fetch_weights(first + kStep, half);
+      for (int i = 0; i < 16; i++) wide[i / 4][i % 4] = widen_pairs<T>(now[half][i / 4][i % 4]);
       float const scale =
           step.scales[first_output / kScaleBlock][half] * (kIsHalf<T> ? kHalfBias : 1);
 #pragma unroll

@@ -8,7 +8,8 @@
 namespace flexspec::tuned {
 namespace {
 
-constexpr size_t kSlabBytes = 64 << 20;
+// The driver allocates in multiples of the second.
+constexpr size_t kSlabBytes = 64 << 20, kGranule = 2 << 20;
 // Empty slabs that are kept for the next request, because allocating waits for the card.
 constexpr size_t kSpareSlabs = 8;
 // What growing leaves of a card that others have filled: cuBLAS and CUDA graphs still allocate.
@@ -38,6 +39,19 @@ size_t KvCache::most_pages(Settings const& settings) {
                   settings.slots * pages_for(settings.cells()));
 }
 
+size_t KvCache::bytes_on(int card) const {
+  size_t const last = (most_pages_ - 1) / slab_pages_;
+  return last * bytes_of_slab(0, card) + bytes_of_slab(last, card);
+}
+
+size_t KvCache::pages_in(size_t slab) const {
+  return std::min(slab_pages_, most_pages_ - slab * slab_pages_);
+}
+
+size_t KvCache::bytes_of_slab(size_t slab, int card) const {
+  return round_up(pages_in(slab) * page_bytes_[card], kGranule);
+}
+
 void KvCache::reserve(std::vector<Extension> const& extensions) {
   size_t lacking = 0;
   for (Extension const& extension : extensions) {
@@ -47,50 +61,56 @@ void KvCache::reserve(std::vector<Extension> const& extensions) {
       for (size_t cell : move) require(cell < held * kPageCells, "no such cell");
   }
   while (free_.size() < lacking)
-    if (!try_to_grow()) throw CacheFull(pages() * kPageCells);
+    if (!try_to_grow()) throw CacheFull((pages_in_use_ + free_.size()) * kPageCells);
   for (Extension const& extension : extensions)
-    for (auto& own = slots_[extension.slot]; own.size() < pages_for(extension);)
+    for (auto& own = slots_[extension.slot]; own.size() < pages_for(extension);) {
       own.push_back(free_.extract(free_.begin()).value());
+      slabs_[own.back() / slab_pages_].pages_in_use++, pages_in_use_++;
+    }
 }
 
 void KvCache::trim(Extension const& extension) { take_back(extension.slot, pages_for(extension)); }
 
 void KvCache::release(int slot) {
   take_back(slot, 0);
-  size_t end = pages();  // of those in use
-  for (auto page = free_.rbegin(); page != free_.rend() && size_t(*page) == end - 1; ++page) end--;
-  size_t const kept = divide_up(end, slab_pages_) + kSpareSlabs;
-  if (kept >= slabs_.size()) return;
-  while (slabs_.size() > kept) slabs_.pop_back();
-  free_.erase(free_.lower_bound(kept * slab_pages_), free_.end());
-  for (auto& own : addresses_) own.resize(kept * slab_pages_);
+  size_t spare = 0;
+  for (size_t i = 0; i < slabs_.size(); i++) {
+    if (slabs_[i].memory.empty() || slabs_[i].pages_in_use || ++spare <= kSpareSlabs) continue;
+    slabs_[i].memory.clear();
+    free_.erase(free_.lower_bound(i * slab_pages_), free_.lower_bound((i + 1) * slab_pages_));
+  }
 }
 
 bool KvCache::try_to_grow() {
-  size_t const first = pages(), count = std::min(slab_pages_, most_pages_ - first);
-  if (count == 0) return false;
-  std::list<Allocator> slab;
-  std::vector<char*> starts;
+  size_t slab = 0;
+  while (slab < slabs_.size() && !slabs_[slab].memory.empty()) slab++;
+  size_t const first = slab * slab_pages_;
+  if (first >= most_pages_) return false;
+  size_t const end = first + pages_in(slab);
+  std::list<Allocator> memory;
   try {
     for (size_t card = 0; card < page_bytes_.size(); card++) {
-      size_t const bytes = count * page_bytes_[card];
+      size_t const bytes = bytes_of_slab(slab, card);
       if (free_bytes(first_gpu_ + card) < bytes + kLeftFreeBytes) return false;
-      starts.push_back(slab.emplace_back(first_gpu_ + card).on_card(bytes));
+      char* const start = memory.emplace_back(first_gpu_ + card).on_card(bytes);
+      addresses_[card].resize(std::max(addresses_[card].size(), end));
+      for (size_t page = first; page < end; page++)
+        addresses_[card][page] = start + (page - first) * page_bytes_[card];
     }
   } catch (std::bad_alloc const&) {
     return false;
   }
-  slabs_.push_back(std::move(slab));
-  for (size_t page = 0; page < count; page++) {
-    free_.insert(free_.end(), first + page);
-    for (size_t card = 0; card < starts.size(); card++)
-      addresses_[card].push_back(starts[card] + page * page_bytes_[card]);
-  }
+  if (slab == slabs_.size()) slabs_.emplace_back();
+  slabs_[slab].memory.swap(memory);
+  for (size_t page = first; page < end; page++) free_.insert(page);
   return true;
 }
 
 void KvCache::take_back(int slot, size_t kept) {
-  for (auto& own = slots_.at(slot); own.size() > kept; own.pop_back()) free_.insert(own.back());
+  for (auto& own = slots_.at(slot); own.size() > kept; own.pop_back()) {
+    free_.insert(own.back());
+    slabs_[own.back() / slab_pages_].pages_in_use--, pages_in_use_--;
+  }
 }
 
 }  // namespace flexspec::tuned

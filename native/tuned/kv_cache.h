@@ -3,6 +3,7 @@
 // others.
 #pragma once
 
+#include <deque>
 #include <list>
 #include <set>
 
@@ -17,6 +18,8 @@ class KvCache {
   KvCache(Settings const& settings, std::vector<Architecture> const& shapes);
 
   static size_t most_pages(Settings const& settings);
+  // When it is full.
+  size_t bytes_on(int card) const;
 
   // Gives each extension the cells that it needs, or throws CacheFull.
   void reserve(std::vector<Extension> const& extensions);
@@ -28,18 +31,25 @@ class KvCache {
   char* address(int card, int page) const { return addresses_[card][page]; }
 
  private:
-  size_t pages() const { return addresses_[0].size(); }
+  // The pages of one allocation on each card. It has none until they are needed.
+  struct Slab {
+    std::list<Allocator> memory;
+    size_t pages_in_use = 0;
+  };
+
+  size_t pages_in(size_t slab) const;
+  size_t bytes_of_slab(size_t slab, int card) const;
   bool try_to_grow();
   void take_back(int slot, size_t kept);
 
   int const first_gpu_;
   size_t const most_pages_;
   std::vector<size_t> page_bytes_;  // by card
-  size_t slab_pages_;
-  std::list<std::list<Allocator>> slabs_;  // each with an allocation on every card
+  size_t slab_pages_, pages_in_use_ = 0;
+  std::deque<Slab> slabs_;
   std::vector<std::vector<char*>> addresses_;
   std::vector<std::vector<int>> slots_;
-  std::set<int> free_;  // the lowest go first, so that the last slabs empty
+  std::set<int> free_;  // the lowest go first, so that the later slabs empty
 };
 
 }  // namespace flexspec::tuned

@@ -7,6 +7,7 @@ from importlib import resources
 import pytest
 
 from flexspec.backends.seam import Extension
+from tests.support.fp8 import save_fp8
 
 from . import counters
 from .barriers import spare_barriers
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.emulated
 LONG_CONTEXT = 2100
 
 
-def workload(engine, tiny):
+def workload(engine, tiny, tmp_path):
     """Must run one instantiation of each body, on several warps and through its loops twice."""
     # OPT's norm reduces twice. The width gives it two warps, as the vocabulary does the pick.
     sizes = dict(hidden_size=256, word_embed_proj_dim=256, num_attention_heads=4, vocab_size=640)
@@ -29,6 +30,13 @@ def workload(engine, tiny):
     engine.process.call(skip_ahead, model, LONG_CONTEXT)
     for rows in 1, 32:  # on lanes, and on tensor cores
         model.extend([Extension(0, [1] * rows, rows=[])])
+
+    # So many outputs that the inputs are not split among blocks.
+    source = tiny(num_hidden_layers=1, hidden_size=256, intermediate_size=8256)
+    folder = save_fp8(source, tmp_path).folder
+    for dtype in "float32", "float16":
+        [model] = engine.models(folder, dtype=dtype)
+        model.extend([Extension(0, [1], rows=[])])
 
 
 def skip_ahead(model, tokens):
@@ -54,9 +62,9 @@ def readable(name):
     return output_of("c++filt", "--no-params", name).strip()
 
 
-def test_each_needed_barrier_is_missed_when_it_is_removed(engine, tiny):
+def test_each_needed_barrier_is_missed_when_it_is_removed(engine, tiny, tmp_path):
     engine.process.call(counters.try_mutants)
-    workload(engine, tiny)
+    workload(engine, tiny, tmp_path)
     caught = engine.process.call(counters.caught_mutants)
     bodies, problems = tuned_bodies(), []
     assert bodies

@@ -97,6 +97,23 @@ def test_every_size_of_pass_with_subnormal_and_maximal_values(engine, fp8, dtype
     assert_passes_as_exact(models[1], long.twin, dtype, [1, 21, 45])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_blocks_that_take_several_steps(engine, fp8, dtype):
+    """As at real sizes: one span of two and a half steps going up, and spans of two going down."""
+    wide = fp8(
+        hidden_size=320, intermediate_size=11072, num_hidden_layers=1, initializer_range=0.05
+    )
+    [model] = engine.models(wide.folder, dtype=dtype)
+    assert_passes_as_exact(model, wide.twin, dtype, [1, 21, 65])
+
+
+def test_a_matrix_that_is_dequantised_in_several_slices(engine, fp8):
+    sizes = dict(hidden_size=1024, intermediate_size=16512, max_position_embeddings=512)
+    large = fp8(num_hidden_layers=1, initializer_range=0.02, **sizes)
+    [model] = engine.models(large.folder, dtype="bfloat16")
+    assert_passes_as_exact(model, large.twin, "bfloat16", [257])
+
+
 def test_other_blocks_scales_and_families(engine, fp8):
     cases = [
         fp8(block=(64, 64), scales="float32", **RAGGED),

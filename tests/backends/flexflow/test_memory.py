@@ -84,7 +84,7 @@ def test_qwen3_8b_in_fp8_takes_its_weights_and_cache_and_half_a_gigabyte():
     needed = in_layers + tables + 4096 * 36 * 2 * 1024 * 2
     assert needed < replace(layout, cache_tokens=4096).pool_mib * MIB < needed + 0.5e9
     assert (layout.max_length, layout.slots, layout.rows) == (40960, 8, 1024)
-    assert layout.cache_tokens > 32768
+    assert layout.pool_mib == pytest.approx(16000 * 7 / 8, abs=6)  # to within a page
 
 
 def test_a_tied_head_is_stored_once():

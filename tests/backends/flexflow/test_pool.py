@@ -119,6 +119,19 @@ def test_the_cache_grows_with_the_text_to_the_whole_context_and_shrinks_after(en
     assert on_card_mib(engine) - loaded == 512
 
 
+@pytest.mark.emulated
+def test_a_late_page_in_use_does_not_hold_the_earlier_ones(engine_on, tiny):
+    engine = engine_on(1, compute=False)
+    [model] = engine.models(tiny(**WIDE_CACHE, max_position_embeddings=300_000), slots=2)
+    loaded = on_card_mib(engine)
+    for _ in range(2):  # the second time, it fills the gaps
+        model.extend_chain(0, [1] * 200_000)
+        model.extend_chain(1, [1] * 10)
+        assert on_card_mib(engine) - loaded == 13 * 64
+        model.release(0)
+        assert on_card_mib(engine) - loaded == (1 + 8) * 64
+
+
 def peak_mib(llm, prompt):
     pieces = llm.stream(prompt, max_new_tokens=100)
     next(pieces)

@@ -1,5 +1,7 @@
 """The tuned kernels, where their tiles, splits and buckets could go wrong."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -146,6 +148,16 @@ def test_the_rows_of_a_tree_share_one_reading_of_the_cache(engine, tiny):
     cache = 1000 * 2 * 64 * 4  # one key head, which both query heads share
     assert cache < bytes_read(0, 1) - bytes_read(1, 1) < 3 * cache
     assert cache < bytes_read(0, 16) - bytes_read(1, 16) < 6 * cache
+
+
+@pytest.mark.emulated
+def test_a_step_reads_no_keys_far_outside_its_window(engine, tiny):
+    sizes = dict(num_hidden_layers=1, max_position_embeddings=1024)
+    [model] = engine.models(tiny("mistral", sliding_window=64, **sizes), slots=2)
+    model.extend_chain(0, [1] * 1000)
+    model.extend_chain(1, [1] * 72)
+    long, short = (cost_of(engine, partial(model.extend_chain, slot, [1])) for slot in (0, 1))
+    assert long["bytes_read"] == short["bytes_read"]
 
 
 @pytest.mark.emulated
