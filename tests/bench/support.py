@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from wheels.source import CHECKOUT
+from tests.support.process import python_path
 
 QUESTIONS = [
     ["Name a colour, a colour, a colour.", "And another?"],
@@ -54,7 +54,11 @@ def outputs(run):
 
 def start(*arguments, launcher=(), environment=os.environ):
     """Its stderr is a pipe of one page, so that it stalls midway until its progress is read."""
-    variables = {"PYTHONPATH": str(CHECKOUT), "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+    variables = {
+        "PYTHONPATH": python_path(environment),
+        "TQDM_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
     process = subprocess.Popen(
         [sys.executable, *launcher, "-m", "flexspec", "bench", *map(str, arguments)],
         env={**environment, **variables},

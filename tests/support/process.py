@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,11 @@ class _Proxy:
 def _read(file):
     file.seek(0)
     return file.read().decode(errors="replace")[-3000:]
+
+
+def python_path(environment):
+    """The checkout, then what is there already: the GPU check installs into such folders."""
+    return os.pathsep.join(filter(None, [str(CHECKOUT), environment.get("PYTHONPATH")]))
 
 
 def run(*command, timeout=600, **options):

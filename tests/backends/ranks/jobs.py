@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from wheels.source import CHECKOUT
+from tests.support.process import CHECKOUT, python_path
 
 DOCS = CHECKOUT / "docs/gpus.md"
 STAND_INS = {
@@ -40,7 +40,7 @@ def job(folder, *arguments, nodes=1, ranks_a_node=2, hides_cards=True):
     [script] = [each for each in scripts if f"--nodes={nodes}" in each]
     variables = dict(
         PATH=f"{commands}:{os.environ['PATH']}",
-        PYTHONPATH=CHECKOUT,
+        PYTHONPATH=python_path(os.environ),
         OMP_NUM_THREADS=1,
         GLOO_SOCKET_IFNAME="lo",
         PET_LOCAL_ADDR="127.0.0.1",  # torchrun's --local-addr
