@@ -122,13 +122,13 @@ def time_path(backend: str, pair: Pair, folder: Path, repeats: int, peer: Peer) 
 
 
 def time_growth(pair: Pair, folder: Path, demand: Demand) -> Step:
-    """With a load of just this size. Memory is read last, because the cache grows with the text."""
-    free = gpus.free_bytes(0)
-    length = demand.context + demand.tokens_for(pair.steps)
-    llm = trials.load(
-        folder / "target", dtype=pair.dtype, max_batch=demand.batch, max_length=length
-    )
-    return Step(trials.plain_step_ms(llm, demand, pair.steps), (free - gpus.free_bytes(0)) >> 20)
+    """With a load of just this size. Memory is read while the texts hold their KV cache."""
+    free, tokens = gpus.free_bytes(0), demand.tokens_for(pair.steps)
+    sizes = dict(max_batch=demand.batch, max_length=demand.context + tokens)
+    llm = trials.load(folder / "target", None, "flexflow", pair.dtype, **sizes)
+    pieces = llm.stream(demand.prompts(), max_new_tokens=tokens, ignore_eos=True)
+    least_free = min(gpus.free_bytes(0) for _ in pieces)
+    return Step(trials.plain_step_ms(llm, demand, pair.steps), (free - least_free) >> 20)
 
 
 def backends_for(pair: Pair) -> dict[str, str]:

@@ -66,6 +66,7 @@ struct Settings {
   int cache_tokens;  // of all slots' texts together, where the KV cache is a pool
   int rows;          // tokens per pass, a multiple of 32
   bool graphs, graph_upload;
+  bool keeps_cache;  // the pool frees nothing while its model lives
 
   int cells() const { return max_length + tree_nodes; }
 };

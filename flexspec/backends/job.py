@@ -43,6 +43,8 @@ class Job:
     """Into how many stages of consecutive layers the target is cut."""
     kernels: str | None = None
     """Of the engine: auto, tuned or upstream. None leaves it to FLEXSPEC_KERNELS."""
+    keeps_cache: bool = False
+    """The engine's KV cache never shrinks, so that what it holds is its peak."""
 
     def __post_init__(self) -> None:
         for target in self.checkpoints[:1]:

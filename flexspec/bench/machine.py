@@ -85,7 +85,7 @@ class PeakMemory:
             return None
         if self._torch:
             return whole_mib(max(map(self._torch.cuda.max_memory_allocated, self._cards)))
-        with suppress(BackendError):  # the engine's pool never shrinks
+        with suppress(BackendError):  # in a bench, the engine's pool never shrinks
             counts = map(gpus.free_and_total_bytes, self._cards)
             return whole_mib(max(total - free for free, total in counts))
         return None

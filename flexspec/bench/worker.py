@@ -61,7 +61,7 @@ class _Bench:
             ranks.join(place, options.tensor_parallel)  # there may be several such teams
         job = job_for(options)
         self._target = job.checkpoints[0]
-        self.loaded = loaded = backends.load(options.backend, job)
+        self.loaded = loaded = backends.load(options.backend, replace(job, keeps_cache=True))
         if loaded.slots < (options.max_batch or 1):
             raise OutOfMemoryError(
                 f"the batch size is {options.max_batch}, but there is room for {loaded.slots} "

@@ -26,6 +26,7 @@ size_t pages_for(Extension const& extension) {
 KvCache::KvCache(Settings const& settings, std::vector<Architecture> const& shapes)
     : first_gpu_(settings.gpu),
       most_pages_(most_pages(settings)),
+      spare_slabs_(settings.keeps_cache ? SIZE_MAX : kSpareSlabs),
       addresses_(shapes.size()),
       slots_(settings.slots) {
   for (Architecture const& shape : shapes) page_bytes_.push_back(shape.page_bytes());
@@ -75,7 +76,7 @@ void KvCache::release(int slot) {
   take_back(slot, 0);
   size_t spare = 0;
   for (size_t i = 0; i < slabs_.size(); i++) {
-    if (slabs_[i].memory.empty() || slabs_[i].pages_in_use || ++spare <= kSpareSlabs) continue;
+    if (slabs_[i].memory.empty() || slabs_[i].pages_in_use || ++spare <= spare_slabs_) continue;
     slabs_[i].memory.clear();
     free_.erase(free_.lower_bound(i * slab_pages_), free_.lower_bound((i + 1) * slab_pages_));
   }

@@ -43,7 +43,7 @@ class KvCache {
   void take_back(int slot, size_t kept);
 
   int const first_gpu_;
-  size_t const most_pages_;
+  size_t const most_pages_, spare_slabs_;
   std::vector<size_t> page_bytes_;  // by card
   size_t slab_pages_, pages_in_use_ = 0;
   std::deque<Slab> slabs_;

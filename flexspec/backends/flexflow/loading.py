@@ -144,6 +144,7 @@ def _least(job: Job, weights: list[Weights], for_bfloat16: str) -> Layout:
         gpu=job.gpu_index,
         graphs=uses_graphs(),
         graph_upload=uploads_graphs(job),
+        keeps_cache=job.keeps_cache,
     )
     if layout.is_fixed:
         return replace(layout, max_length=job.max_length or min(layout.max_length, USUAL_LENGTH))

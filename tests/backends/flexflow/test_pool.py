@@ -120,16 +120,20 @@ def test_the_cache_grows_with_the_text_to_the_whole_context_and_shrinks_after(en
 
 
 @pytest.mark.emulated
-def test_a_late_page_in_use_does_not_hold_the_earlier_ones(engine_on, tiny):
-    engine = engine_on(1, compute=False)
-    [model] = engine.models(tiny(**WIDE_CACHE, max_position_embeddings=300_000), slots=2)
+@pytest.mark.parametrize(("keeps_cache", "slabs_left"), [(False, 1 + 8), (True, 13)])
+def test_a_late_page_does_not_hold_the_earlier_ones(engine_on, tiny, keeps_cache, slabs_left):
+    engine, folder = (
+        engine_on(1, compute=False),
+        tiny(**WIDE_CACHE, max_position_embeddings=300_000),
+    )
+    [model] = engine.models(folder, slots=2, keeps_cache=keeps_cache)
     loaded = on_card_mib(engine)
     for _ in range(2):  # the second time, it fills the gaps
         model.extend_chain(0, [1] * 200_000)
         model.extend_chain(1, [1] * 10)
         assert on_card_mib(engine) - loaded == 13 * 64
         model.release(0)
-        assert on_card_mib(engine) - loaded == (1 + 8) * 64
+        assert on_card_mib(engine) - loaded == slabs_left * 64
 
 
 def peak_mib(llm, prompt):
