@@ -162,7 +162,7 @@ class _Bench:
         seed_offsets: Sequence[int],
     ) -> list[Result]:
         models = self._models[variant.name]
-        models.decoder.max_batch = variant.batch_size
+        models.decoder.max_batch, models.scheduler.has_lacked_room = variant.batch_size, False
         started = time.perf_counter()
         first_at: dict[int, float] = {}
         results = {}
@@ -177,7 +177,8 @@ class _Bench:
             if not is_of_memory and not isinstance(error, ModelError | OutOfMemoryError):
                 raise
             raise _BatchError(str(error)) from None
-        if models.decoder.max_batch < variant.batch_size:  # the scheduler's way out
+        # The scheduler's ways out, after which the times are not those of this batch size.
+        if models.decoder.max_batch < variant.batch_size or models.scheduler.has_lacked_room:
             raise _BatchError(f"out of memory with {variant.batch_size} prompts at once")
         return [results[index] for index in range(len(prompts))]
 

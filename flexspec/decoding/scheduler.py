@@ -52,6 +52,7 @@ class Scheduler:
         """With `cache_tokens`, the slots share a pool that has room for that many."""
         self._slots = slots
         self._cache_tokens = cache_tokens or math.inf
+        self.has_lacked_room = False  # so that a request had to wait
         self._is_full = False  # so nobody is let in until a request ends
         self._keeps_old_texts = True  # in free slots, for the next turns of chats
         self._tickets: dict[_Ticket, None] = {}  # in order of arrival
@@ -151,7 +152,7 @@ class Scheduler:
                 decoder.release(slot)
             self._keeps_old_texts = False
             return
-        self._is_full = True
+        self._is_full = self.has_lacked_room = True
         if len(seated) == 1:
             seated[0].failure = error
         self._evict(next((each for each in seated if each.is_paused), seated[-1]))
@@ -187,6 +188,7 @@ class Scheduler:
             running = [each.cache_tokens for each in seated if not each.is_paused]
             lacks_room = self._is_full or sum(running) + ticket.cache_tokens > self._cache_tokens
             if running and lacks_room:
+                self.has_lacked_room = True
                 return  # or shorter ones would overtake it for ever
             self._is_full = False
             _seat(ticket, set(range(self._slots)) - {each.slot for each in seated})

@@ -1,12 +1,14 @@
 """A run in one process: what it measures, against transformers, and what it refuses."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from matplotlib.image import imread
 
+from flexspec import backends
 from flexspec.decoding import Decoder, verifiers
 from flexspec.errors import OutOfMemoryError
 
@@ -68,6 +70,14 @@ def test_one_command_gives_tables_results_and_plots(command, chatty):
     for name in ("speed-up", "tau", "acceptance"):
         assert imread(f"flexspec-bench-{name}.png").shape[1] > 1000
     assert not list(Path().glob("*.partial"))
+
+
+def test_a_batch_that_waits_for_the_kv_cache_is_not_timed(bench, monkeypatch):
+    load = backends.load
+    monkeypatch.setattr(backends, "load", lambda *given: replace(load(*given), cache_tokens=100))
+    assert bench("--methods", "sequence", "--batch-size", 2).status == 1
+    problems = {each["problem"] for each in results()["samples"]}
+    assert problems == {"out of memory with 2 prompts at once"}
 
 
 def test_on_the_engine(folder, chatty, engine_environment):
