@@ -30,8 +30,9 @@ class CacheFullError(OutOfMemoryError):
     """A KV cache cannot grow as far as a pass needs. The pass has changed nothing."""
 
     REMEDY = (
-        "Shorten the prompt or lower max_new_tokens. To make room, free the GPU of other work, use "
-        "more GPUs, or set max_length with offload=True or a greater max_gpu_memory."
+        "Shorten the prompt or lower max_new_tokens. To make room, load with the max_length that "
+        "you need, and offload=True if that is not enough. Or raise max_gpu_memory if you gave it, "
+        "free the GPU of other work, or use more GPUs."
     )
 
 

@@ -152,7 +152,9 @@ class _Bench:
     def _encode(self, variant: Variant, prompt: Prompt, answers: Sequence[str]) -> list[int]:
         models = self._models[variant.name]
         limits = models.decoder.target.vocab_size, models.loaded.max_length
-        return prompting.encode(prompt, answers, self._settings, self._target, *limits)
+        ids = prompting.encode(prompt, answers, self._settings, self._target, *limits)
+        Call(self._options(variant), models).require_room(ids, "the prompt")
+        return ids
 
     def _generate(
         self,

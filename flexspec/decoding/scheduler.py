@@ -34,7 +34,7 @@ class _Ticket:
 
     @property
     def cache_tokens(self) -> int:
-        return len(self.request.text) + _HEADROOM
+        return len(self.request.text) + min(_HEADROOM, self.request.remaining)
 
     @property
     def unread(self) -> int:

@@ -72,12 +72,25 @@ def test_one_command_gives_tables_results_and_plots(command, chatty):
     assert not list(Path().glob("*.partial"))
 
 
-def test_a_batch_that_waits_for_the_kv_cache_is_not_timed(bench, monkeypatch):
+def test_a_kv_cache_that_is_too_small_for_a_batch_or_for_one_prompt(bench, monkeypatch):
+    def problems_with(tokens):
+        monkeypatch.setattr(backends, "load", lambda *a: replace(load(*a), cache_tokens=tokens))
+        bench(
+            "--methods", "sequence", "--batch-size", 2, "--max-samples", 2, "-o", f"{tokens}.json"
+        )
+        samples = samples_of(results(f"{tokens}.json"), "sequence")
+        return [each["problem"] for each in samples], samples
+
     load = backends.load
-    monkeypatch.setattr(backends, "load", lambda *given: replace(load(*given), cache_tokens=100))
-    assert bench("--methods", "sequence", "--batch-size", 2).status == 1
-    problems = {each["problem"] for each in results()["samples"]}
-    assert problems == {"out of memory with 2 prompts at once"}
+    problems, samples = problems_with(1000)
+    assert problems == [None, None]
+    [first, next_turn], [second] = (
+        [len(turn["prompt_token_ids"]) for turn in each["turns"]] for each in samples
+    )
+    assert problems_with(max(first + second + 2 * 12, next_turn + 12))[0] == [None, None]
+    assert problems_with(first + 12)[0] == ["out of memory with 2 prompts at once"] * 2
+    refused, alone = problems_with(second + 12)[0]
+    assert (f"the KV cache has room for {second + 12}." in refused, alone) == (True, None)
 
 
 def test_on_the_engine(folder, chatty, engine_environment):

@@ -2,17 +2,21 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from flexspec import ModelError
+from flexspec.backends.seam import Extension
 from tests.backends.test_contract import logits_of
+from tests.device import counters
 from tests.support import reference
 from tests.support.fp8 import LARGEST_SUBNORMAL, MAXIMAL, save_fp8
-from tests.support.models import edited_copy
+from tests.support.models import edited_copy, save_zeros
 from tests.support.reference import random_tokens
+from tests.support.shapes import QWEN3_8B, in_fp8
 from tests.test_llm import PROMPT, assert_speculates
 
 from .test_bfloat16 import assert_as_exact, assert_differs_only_at_near_ties, beyond_float16
@@ -24,6 +28,7 @@ from .test_families import (
     assert_every_mode,
     with_the_least_memory,
 )
+from .test_tuned import cost_of
 
 # With blocks of 128, every matrix ends in half a block, and so do the stacked queries and keys.
 RAGGED = dict(hidden_size=192, intermediate_size=320, num_attention_heads=3, num_hidden_layers=1)
@@ -112,6 +117,17 @@ def test_a_matrix_that_is_dequantised_in_several_slices(engine, fp8):
     large = fp8(num_hidden_layers=1, initializer_range=0.02, **sizes)
     [model] = engine.models(large.folder, dtype="bfloat16")
     assert_passes_as_exact(model, large.twin, "bfloat16", [257])
+
+
+@pytest.mark.emulated
+def test_a_step_and_a_tree_read_the_weights_once(engine, tmp_path):
+    config = in_fp8(QWEN3_8B) | dict(num_hidden_layers=1, vocab_size=128)
+    [model] = engine.models(save_zeros(tmp_path, **config), dtype="bfloat16")
+    weights = 4096 * (10240 + 3 * 12288)
+    assert engine.process.call(counters.read)["bytes_uploaded"] < 1.02 * weights
+    for rows, most in ((1, 1.05), (21, 1.9)):  # a second reading would be 2
+        cost = cost_of(engine, partial(model.extend, [Extension(0, [1] * rows, rows=[])]))
+        assert weights < cost["bytes_read"] + cost["bytes_written"] < most * weights
 
 
 def test_other_blocks_scales_and_families(engine, fp8):
