@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from tqdm.auto import tqdm
 
@@ -38,7 +38,7 @@ class _Legion:
 
 
 _legion: _Legion | None = None
-_lenders: WeakValueDictionary[object, EngineModel] = WeakValueDictionary()
+_lenders: WeakKeyDictionary[EngineModel, object] = WeakKeyDictionary()
 
 
 class EngineProcess(Process):
@@ -148,8 +148,8 @@ def _least(job: Job, weights: list[Weights], for_bfloat16: str) -> Layout:
     )
     if layout.is_fixed:
         return replace(layout, max_length=job.max_length or min(layout.max_length, USUAL_LENGTH))
-    lenders = [_lenders.get(_weights_key(job, layout, weights, i)) for i in range(len(weights))]
-    twins = tuple(each if each and each.native else None for each in lenders)
+    still_open = {key: model for model, key in _lenders.items() if model.native}
+    twins = tuple(still_open.get(_weights_key(job, layout, weights, i)) for i in range(len(models)))
     return replace(layout, twins=twins, offloaded=twins[0].offloaded if twins[0] else ())
 
 
@@ -172,7 +172,7 @@ def _load(job: Job, weights: list[Weights], layout: Layout) -> Loaded:
             raise failure_of(weights[0].name, error) from error
         raise
     for index, model in enumerate(() if layout.is_fixed else models):
-        _lenders[_weights_key(job, layout, weights, index)] = model
+        _lenders[model] = _weights_key(job, layout, weights, index)
     cards = range(layout.gpu, layout.gpu + layout.split.cards)
     return Loaded(
         list(models),

@@ -98,6 +98,7 @@ def test_a_second_llm_borrows_the_weights_and_outlives_the_first(engine, tiny):
         return load(), engine.process.call(counters.read)["bytes_uploaded"] - before
 
     first, weights = uploaded_by(lambda: engine.llm(tiny(), max_length=16))
+    engine.llm(tiny()).close()
     second, borrowed = uploaded_by(lambda: engine.llm(tiny(), draft=tiny(), max_length=100))
     _, in_half = uploaded_by(lambda: engine.llm(tiny(), dtype="float16"))
     assert borrowed < 1000 < in_half < weights
