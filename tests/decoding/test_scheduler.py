@@ -227,5 +227,4 @@ def test_a_later_call_may_ask_for_another_batch_size(backend, tiny, plain):
         llm = backend.llm(tiny(), max_batch=max_batch)
         results, log = backend.process.call(scenarios.passes, llm, PROMPTS, max_new_tokens=5)
         assert [each.token_ids for each in results] == [each[:5] for each in plain]
-        most = 2 if backend.name == "flexflow" else 8
-        assert max(len(rows) for _, rows in log) == min(max_batch, most)
+        assert max(len(rows) for _, rows in log) == min(max_batch, len(PROMPTS))

@@ -37,7 +37,7 @@ def quantised(tiny, tmp_path_factory):
             tiny(), quantization_config=BitsAndBytesConfig(**settings), dtype="float32"
         ).save_pretrained(root / method)
     fp8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[BLOCK, BLOCK])
-    to_fp8 = partial(quantize, block=BLOCK)
+    to_fp8 = partial(quantize, block=(BLOCK, BLOCK), scales="float32")
     edited_copy(tiny(), root / "fp8", to_fp8, config=dict(quantization_config=fp8))
     return root
 
