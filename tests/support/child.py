@@ -1,12 +1,14 @@
 """The far side of `Process`: runs the calls that it is sent. It never imports torch."""
 
 import ctypes
+import logging
 import sys
 from multiprocessing.connection import Connection
 
 import numpy as np
 
 from flexspec import backends
+from flexspec.backends.flexflow import loading
 from flexspec.backends.flexflow.layout import Layout
 from flexspec.backends.flexflow.weights import Weights
 from flexspec.checkpoints import Checkpoint, numpy_type
@@ -32,6 +34,15 @@ def pretend_host_has_gib(count):
 
 def pretend_card_has_gib(count):
     gpus.free_bytes = lambda _: count * 2**30
+
+
+def pretend_card_lacks_bfloat16():
+    """Returns what collects the warnings, as its keys."""
+    loading.has_bfloat16 = lambda _: False
+    handler, warnings = logging.Handler(), {}
+    handler.emit = lambda record: warnings.setdefault(record.getMessage())
+    logging.getLogger("flexspec").addHandler(handler)
+    return warnings
 
 
 def give_up_on_cards_after(seconds):

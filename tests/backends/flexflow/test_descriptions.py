@@ -1,15 +1,13 @@
 """From a config to a description, and from there to the type that a model runs in."""
 
 import dataclasses
-import logging
 
 import pytest
 import transformers
 
-from flexspec.backends.flexflow import loading
 from flexspec.backends.flexflow.families import FAMILIES, describe
 from flexspec.backends.flexflow.support import unsupported
-from tests.support import reference
+from tests.support import child, reference
 from tests.support.models import FAMILY_SETTINGS, TINY, edited_copy
 from tests.test_llm import PROMPT
 
@@ -59,15 +57,6 @@ def test_a_setting_that_is_left_out_has_the_default_of_transformers(family):
     assert describe(sizes | dict(model_type=family)) == describe(filled_in)
 
 
-def on_an_older_card():
-    """Returns what collects the warnings, as its keys."""
-    loading.has_bfloat16 = lambda _: False
-    handler, warnings = logging.Handler(), {}
-    handler.emit = lambda record: warnings.setdefault(record.getMessage())
-    logging.getLogger("flexspec").addHandler(handler)
-    return warnings
-
-
 def test_without_bfloat16_float32_keeps_its_range_and_float16_is_the_last_resort(
     engine, tiny, tmp_path
 ):
@@ -76,7 +65,7 @@ def test_without_bfloat16_float32_keeps_its_range_and_float16_is_the_last_resort
 
     source = tiny(saved_as="bfloat16", intermediate_size=16384, initializer_range=0.03)
     large = edited_copy(source, tmp_path / "large", tensors=beyond_float16)
-    [warnings] = engine.process.make(on_an_older_card)
+    [warnings] = engine.process.make(child.pretend_card_lacks_bfloat16)
     llm = engine.llm(large, dtype="auto")
     assert engine.process.call(getattr, llm, "dtype") == "float32"
     assert llm.generate(PROMPT, max_new_tokens=3).token_ids == reference.greedy(large, PROMPT, 3)
