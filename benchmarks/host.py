@@ -97,7 +97,10 @@ def main() -> None:
     print_table(
         "Host time in ms a token, in plain decoding",
         ["Context", "Batch", *PATHS],
-        ([*demand, *row] for demand, *row in zip_longest(demands, *times, fillvalue="")),
+        (
+            [*demand, *row]
+            for demand, row in zip(demands, zip_longest(*times, fillvalue=""), strict=True)
+        ),
     )
 
 
