@@ -11,13 +11,13 @@ from numbers import Integral
 from operator import mul
 from typing import Any, TypeVar
 
+from .backends.job import KERNELS
 from .backends.seam import MAX_TREE_NODES
 from .decoding import BlockSettings, CascadeSettings, verifiers
 from .decoding.settings import check_budgets, default_budgets
 from .errors import OptionError, warn_once
 
 BACKENDS = ("auto", "flexflow", "torch")
-KERNELS = ("auto", "tuned", "upstream")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
 MODES = ("auto", "incr", "sequence", "tree", "cascade")
 SAMPLERS = ("auto", *verifiers.SAMPLERS)

@@ -10,6 +10,7 @@ from ..errors import BackendError, ModelError
 from .seam import Model
 
 DEFAULT_SLOTS = 8
+KERNELS = ("auto", "tuned", "upstream")
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ..backends.job import KERNELS
 from ..options import (
     BACKENDS,
     DEFAULT_GAMMA,
     DEFAULT_TREE,
-    KERNELS,
     MODES,
     SAMPLERS,
     DecodeOptions,

@@ -7,7 +7,6 @@ from ...system.build_record import read_build_record
 from ...system.obstacles import USE_TORCH, Obstacle, machine_obstacles
 from ..job import Job
 from .config import Config
-from .description import Description
 from .families import describe
 from .split import Split
 from .switches import kernels_for
@@ -30,10 +29,13 @@ def obstacles(job: Job) -> Iterator[Obstacle]:
         yield Obstacle("bfloat16 needs a GPU of sm_80 or newer", "Leave dtype out.")
     if job.quantization_config is not None:
         yield Obstacle("it does not quantise weights as it loads them", USE_TORCH)
-    for checkpoint in job.checkpoints:
-        for feature in unsupported(checkpoint.config):
-            yield Obstacle(f"it does not support {checkpoint.name} ({feature})", USE_TORCH)
-    if any(unsupported(checkpoint.config) for checkpoint in job.checkpoints):
+    lacking = [
+        Obstacle(f"it does not support {checkpoint.name} ({feature})", USE_TORCH)
+        for checkpoint in job.checkpoints
+        for feature in unsupported(checkpoint.config)
+    ]
+    yield from lacking
+    if lacking:
         return
     target, split = job.checkpoints[0], Split.of(job)
     misfits = list(split.misfits(model := describe(target.config)))
@@ -62,13 +64,13 @@ def unsupported(config: Config) -> list[str]:
         return [str(error)]
     widest = max(model.vocab, model.positions + model.position_offset, 2 * model.intermediate)
     largest = max(widest, 3 * model.heads * model.head_size) * model.hidden
-    features = {
+    features: dict[str, object] = {
         f"{model.heads} heads over {model.kv_heads} key heads": model.heads % model.kv_heads,
         f"head size {model.head_size}, not 64 or 128": model.head_size not in (64, 128),
         f"hidden size {model.hidden}, not a multiple of 32": model.hidden % 32,
         "a matrix of 2^31 elements or more": largest >= 2**31,
     }
-    return list(model.declining(dict(features)).declined)
+    return list(model.declining(features).declined)
 
 
 def _upstream_obstacles(job: Job) -> Iterator[Obstacle]:
@@ -78,14 +80,13 @@ def _upstream_obstacles(job: Job) -> Iterator[Obstacle]:
         reason = f"with upstream's kernels, its context ends at {UPSTREAM_MAX_LENGTH} tokens"
         yield Obstacle(reason, f"Lower max_length. {_USE_TUNED}")
     for checkpoint in job.checkpoints:
-        for feature in _beyond_upstream(
-            checkpoint.config["model_type"], describe(checkpoint.config)
-        ):
+        for feature in _beyond_upstream(checkpoint.config):
             reason = f"upstream's kernels do not support {checkpoint.name} ({feature})"
             yield Obstacle(reason, _USE_TUNED)
 
 
-def _beyond_upstream(model_type: str, model: Description) -> tuple[str, ...]:
+def _beyond_upstream(config: Config) -> tuple[str, ...]:
+    model_type, model = config["model_type"], describe(config)
     features: dict[str, object] = {
         f"model type {model_type!r}": model_type not in ("llama", "opt"),
         "quantised weights": model.fp8,

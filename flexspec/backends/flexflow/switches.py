@@ -3,14 +3,13 @@
 import os
 
 from ...errors import OptionError
-from ..job import Job
+from ..job import KERNELS, Job
 
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
 def kernels_for(job: Job) -> str:
-    known = ("auto", "tuned", "upstream")
-    asked = job.kernels or _word("FLEXSPEC_KERNELS", known, "auto, tuned or upstream")
+    asked = job.kernels or _word("FLEXSPEC_KERNELS", KERNELS, "auto, tuned or upstream")
     return "upstream" if asked == "upstream" else "tuned"
 
 

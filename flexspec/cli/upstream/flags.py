@@ -7,7 +7,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ...options import BACKENDS, KERNELS
+from ...backends.job import KERNELS
+from ...options import BACKENDS
 from ..arguments import KERNELS_HELP
 from ..terminal import warn
 
